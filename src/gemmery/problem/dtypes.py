@@ -1,0 +1,84 @@
+"""Element types, and the rules for how they combine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from gemmery.errors import DTypeError
+
+
+@dataclass(frozen=True, eq=False)
+class DType:
+    name: str
+    short: str
+    cuda: str
+    numpy: np.dtype[Any]
+
+    @property
+    def size(self) -> int:
+        return self.numpy.itemsize
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+F64 = DType("float64", "f64", "double", np.dtype(np.float64))
+F32 = DType("float32", "f32", "float", np.dtype(np.float32))
+F16 = DType("float16", "f16", "f16", np.dtype(np.float16))
+BF16 = DType("bfloat16", "bf16", "bf16", np.dtype(ml_dtypes.bfloat16))
+E4M3 = DType("float8_e4m3fn", "e4m3", "e4m3", np.dtype(ml_dtypes.float8_e4m3fn))
+E5M2 = DType("float8_e5m2", "e5m2", "e5m2", np.dtype(ml_dtypes.float8_e5m2))
+E4M3_FNUZ = DType("float8_e4m3fnuz", "e4m3fnuz", "e4m3fnuz", np.dtype(ml_dtypes.float8_e4m3fnuz))
+E5M2_FNUZ = DType("float8_e5m2fnuz", "e5m2fnuz", "e5m2fnuz", np.dtype(ml_dtypes.float8_e5m2fnuz))
+I8 = DType("int8", "i8", "i8", np.dtype(np.int8))
+I32 = DType("int32", "i32", "int", np.dtype(np.int32))
+I64 = DType("int64", "i64", "i64", np.dtype(np.int64))
+BOOL = DType("bool", "bool", "i8", np.dtype(np.bool_))
+
+HALVES = (F16, BF16)
+FP8 = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
+FLOATS = (F64, F32, *HALVES, *FP8)
+OPERAND_TYPES = (*FLOATS, I8)
+OUTPUT_TYPES = (*OPERAND_TYPES, I32)
+ALL_TYPES = (*OUTPUT_TYPES, I64, BOOL)
+
+_BY_NAME = {name: dtype for dtype in ALL_TYPES for name in (dtype.name, dtype.short)} | {
+    "fp64": F64,
+    "double": F64,
+    "fp32": F32,
+    "fp16": F16,
+    "half": F16,
+    "e4m3fn": E4M3,
+}
+
+
+def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES) -> DType:
+    """The type that a string, or any framework's dtype object, names."""
+    name = str(np.dtype(given) if isinstance(given, type) else given)
+    dtype = _BY_NAME.get(name.strip().lower().removeprefix("torch."))
+    if dtype is None or dtype not in allowed:
+        raise DTypeError(f"{role} cannot be {name}: use one of {', '.join(map(str, allowed))}")
+    return dtype
+
+
+def result_type(a: DType, b: DType) -> DType:
+    """The default type of A·B. Raises if the two cannot be multiplied."""
+    if a in FP8 and b in FP8:
+        return BF16
+    if a is b or (a in HALVES and b in FP8):
+        return I32 if a is I8 else a
+    raise DTypeError(
+        f"a is {a} and b is {b}: convert one to the other's type "
+        "(only two fp8 formats, or a 16-bit a with an fp8 b, may differ)"
+    )
+
+
+def sum_type(operand: DType) -> DType:
+    return {F64: F64, I8: I32, I32: I32}.get(operand, F32)
+
+
+def compute_type(operand: DType) -> DType:
+    """The type in which an epilogue computes. f32 cannot hold every int32 sum."""
+    return F32 if sum_type(operand) is F32 else F64

@@ -1,0 +1,177 @@
+"""The validated problem, which is all that planners and back ends see, and its rewrites."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from enum import Enum
+
+from gemmery.epilogue.program import Program
+from gemmery.problem.dtypes import DType, compute_type
+from gemmery.problem.view import View
+
+SCALE_BLOCK = 128
+MAX_EXTENT = 2_000_000_000
+"""Of M, N, K and the number of matrices. Kernels count these in 32 bits, with room for a tile's overhang."""
+MAX_BATCH_RANK = 3
+"""A tensor map has five axes, and a matrix takes two."""
+
+
+class Kind(Enum):
+    """How the batch index chooses the operands. Every kind but DENSE has one batch axis: the group."""
+
+    DENSE = "dense"
+    RAGGED_ROWS = "ragged rows"
+    RAGGED_K = "ragged K"
+    PARTITIONED = "partitioned"
+
+
+@dataclass(frozen=True, slots=True)
+class Operand:
+    view: View
+    """(*batch, M or N, K). B is held transposed, so that the two operands are alike."""
+    function: Program | None = None
+    scale: View | None = None
+    """Block scales: (*batch, one for each `grain` rows, one for each SCALE_BLOCK of K)."""
+    grain: int = 0
+
+    def map_views(self, change: Callable[[View], View]) -> Operand:
+        return Operand(change(self.view), self.function, self.scale and change(self.scale), self.grain)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Problem:
+    """outs = program(A·B for each B, args). Every view has the same batch axes."""
+
+    a: Operand
+    bs: tuple[Operand, ...]
+    outs: tuple[View, ...]
+    args: tuple[View, ...]
+    """Broadcast to the outputs' shape, (*batch, M, N)."""
+    program: Program
+    numbers: int
+    """How many run-time numbers the programs use."""
+    precision: str | None = None
+    batch_invariant: bool = False
+    reads_operands: bool = True
+    """False when alpha is 0. The sums are then 0."""
+    unread_args: frozenset[int] = frozenset()
+    """These count as zeros: C when beta is 0, and scales when alpha is 0."""
+    kind: Kind = Kind.DENSE
+    ends: View | None = None
+    partition: int = 0
+    """The size of every partition but the last."""
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.a.view.shape[:-2]
+
+    @property
+    def m(self) -> int:
+        return self.a.view.shape[-2]
+
+    @property
+    def n(self) -> int:
+        return self.bs[0].view.shape[-2]
+
+    @property
+    def k(self) -> int:
+        return self.a.view.shape[-1]
+
+    @property
+    def compute(self) -> DType:
+        return compute_type(self.a.view.dtype)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.a, *self.bs
+
+    @property
+    def is_empty(self) -> bool:
+        return self.m * self.n == 0 or 0 in self.batch
+
+    def views(self) -> list[View]:
+        scales = [operand.scale for operand in self.operands if operand.scale]
+        return [*(operand.view for operand in self.operands), *scales, *self.outs, *self.args]
+
+    def map_views(self, change: Callable[[View], View]) -> Problem:
+        return replace(
+            self,
+            a=self.a.map_views(change),
+            bs=tuple(b.map_views(change) for b in self.bs),
+            outs=tuple(map(change, self.outs)),
+            args=tuple(map(change, self.args)),
+        )
+
+    def transposed(self) -> Problem | None:
+        """Dᵀ = Bᵀ·Aᵀ, where a kernel can run that."""
+        if len(self.bs) > 1 or self.kind is Kind.RAGGED_ROWS:
+            return None
+        outs, args = (tuple(view.transposed for view in views) for views in (self.outs, self.args))
+        return replace(self, a=self.bs[0], bs=(self.a,), outs=outs, args=args)
+
+    def simplified(self) -> Iterator[Problem]:
+        """The same work with one to MAX_BATCH_RANK batch axes: as one problem, unless there are too many."""
+        if self.kind is not Kind.DENSE:
+            yield self
+            return
+        problem = self.map_views(lambda view: view.with_axes(None, *range(len(view.shape))))
+        for axis in reversed(range(len(problem.batch) - 1)):
+            if all(_adjoin(view, axis) for view in problem.views()):
+                problem = problem.map_views(lambda view, axis=axis: _merged(view, axis))  # type: ignore[misc]
+        problem = problem._with_batch_in_rows()
+        by_size = sorted(range(len(problem.batch)), key=problem.batch.__getitem__)
+        looped = sorted(by_size[:-MAX_BATCH_RANK], reverse=True)
+        for indices in itertools.product(*(range(problem.batch[axis]) for axis in looped)):
+            part = problem
+            for axis, index in zip(looped, indices, strict=True):
+                part = part.map_views(lambda view, axis=axis, index=index: view.at(axis, index))  # type: ignore[misc]
+            yield part
+
+    def _with_batch_in_rows(self) -> Problem:
+        """A stack of As that share their Bs is one tall A, which fills tiles better."""
+        axis = len(self.batch) - 1
+        by_row = (self.a.view, *self.outs, *self.args)
+        if (
+            any(b.view.strides[axis] for b in self.bs)
+            or any(operand.scale for operand in self.operands)
+            or not all(_adjoin(view, axis) for view in by_row)
+            or self.batch[axis] * self.m > MAX_EXTENT
+        ):
+            return self
+
+        def tall(view: View) -> View:
+            return _merged(view, axis).with_axes(*range(axis), None, -2, -1)
+
+        def single(view: View) -> View:
+            return view.with_axes(*range(axis), None, -2, -1)
+
+        return replace(
+            self,
+            a=self.a.map_views(tall),
+            bs=tuple(b.map_views(single) for b in self.bs),
+            outs=tuple(map(tall, self.outs)),
+            args=tuple(map(tall, self.args)),
+        )
+
+    @property
+    def matrices(self) -> int:
+        return math.prod(self.batch)
+
+
+def _adjoin(view: View, axis: int) -> bool:
+    """Whether `axis` and the next one walk memory as a single axis would."""
+    outer, inner = view.shape[axis : axis + 2]
+    return outer == 1 or inner == 1 or view.strides[axis] == view.strides[axis + 1] * inner
+
+
+def _merged(view: View, axis: int) -> View:
+    outer, inner = view.shape[axis : axis + 2]
+    stride = view.strides[axis if inner == 1 else axis + 1]
+    return replace(
+        view,
+        shape=(*view.shape[:axis], outer * inner, *view.shape[axis + 2 :]),
+        strides=(*view.strides[:axis], stride, *view.strides[axis + 2 :]),
+    )

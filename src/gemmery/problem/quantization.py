@@ -1,0 +1,81 @@
+"""Validates a call of gm.quantize."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import ml_dtypes
+
+from gemmery.arithmetic import ceil_div
+from gemmery.errors import ShapeError
+from gemmery.problem import dtypes
+from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.form import Form
+from gemmery.problem.problem import MAX_BATCH_RANK, MAX_EXTENT, SCALE_BLOCK
+from gemmery.problem.view import View
+
+TARGET_TYPES = (*dtypes.FP8, dtypes.I8)
+
+
+@dataclass(frozen=True, eq=False)
+class Quantization:
+    """values = round(source / scale). All views are (*batch, rows, columns), with one batch axis at least."""
+
+    source: View
+    values: View
+    scale: View | None
+    """With an entry for each block. None if the scale is the call's first number."""
+    block: tuple[int, int]
+    """The rows and columns that share a scale."""
+    whole: bool
+    """Whether all the matrices share one scale."""
+    given: bool
+
+    @property
+    def largest(self) -> float:
+        return 127.0 if self.values.dtype is dtypes.I8 else float(ml_dtypes.finfo(self.values.dtype.numpy).max)
+
+
+def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
+    """Also gives the views of all buffers, outputs included."""
+    x, (operand,) = views[0], form.operands
+    dtype_of(x.dtype, "x", (dtypes.F64, dtypes.F32, *dtypes.HALVES))
+    if not 2 <= len(x.shape) <= 2 + MAX_BATCH_RANK or max(x.shape) > MAX_EXTENT:
+        raise ShapeError(
+            f"quantize takes 2 to {2 + MAX_BATCH_RANK} axes of up to {MAX_EXTENT:,}, but x has shape {x.shape}"
+        )
+    *batch, rows, columns = x.shape
+    inputs = views[: 1 + operand.scale_array]
+    values = View.packed(len(inputs), dtype_of(form.out_dtypes[0], "quantize's dtype", TARGET_TYPES), x.shape)
+    given = operand.scale_array or operand.scale_number is not None
+    scale = views[1] if operand.scale_array else None
+    wanted = form.block or (None, None)
+    if scale:
+        dtype_of(scale.dtype, "scale", (dtypes.F32,))
+        if scale.shape and len(scale.shape) != len(x.shape):
+            raise ShapeError(
+                f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: give a scalar, or as many axes as x has"
+            )
+        counts = zip(scale.shape[-2:] or (1, 1), (rows, columns), strict=True)
+        wanted = tuple(None if count == 1 else 1 if count == extent else SCALE_BLOCK for count, extent in counts)
+    for side, extent in zip(wanted, (rows, columns), strict=True):
+        if side not in (None, -1, 1, SCALE_BLOCK, extent):
+            raise ShapeError(f"each side of block must be 1, {SCALE_BLOCK}, or None for the whole axis, not {side!r}")
+    down, across = (
+        max(1, extent if side in (None, -1) else min(int(side), extent))
+        for side, extent in zip(wanted, (rows, columns), strict=True)
+    )
+    grid = (*batch, max(1, ceil_div(rows, down)), max(1, ceil_div(columns, across)))
+    outs = [values]
+    if not given:
+        scale = View.packed(values.buffer + 1, dtypes.F32, grid if form.block else ())
+        outs.append(scale)
+
+    def lifted(view: View) -> View:
+        return view if batch else view.with_axes(None, 0, 1)
+
+    whole = form.block is None and not (scale and scale.shape)
+    found = Quantization(
+        lifted(x), lifted(values), scale and lifted(scale.broadcast(grid, "scale")), (down, across), whole, given
+    )
+    return found, (*inputs, *outs)

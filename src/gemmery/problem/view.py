@@ -1,0 +1,111 @@
+"""A strided view of one of a call's buffers. It holds a layout, never an address."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmery.errors import ShapeError
+from gemmery.problem.dtypes import DType
+
+WIDEST_ACCESS = 16
+"""Bytes. No instruction or tensor map needs more alignment than this."""
+
+WORKSPACE = -1
+"""The buffer number of the scratch memory, which is a call's last buffer."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    buffer: int
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements. 0 along axes that are broadcast, or have one element."""
+    misalignment: int = 0
+    """The buffer's address modulo WIDEST_ACCESS."""
+    offset: int = 0
+    """In bytes."""
+
+    @staticmethod
+    def of(buffer: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], misalignment: int = 0) -> View:
+        """The view of an array, less the strides that mean nothing."""
+        empty = 0 in shape
+        strides = tuple(0 if extent == 1 or empty else stride for extent, stride in zip(shape, strides, strict=True))
+        return View(buffer, dtype, tuple(shape), strides, 0 if empty else misalignment)
+
+    @staticmethod
+    def packed(buffer: int, dtype: DType, shape: tuple[int, ...]) -> View:
+        return View.of(buffer, dtype, shape, packed_strides(shape))
+
+    @property
+    def transposed(self) -> View:
+        return self.with_axes(*range(len(self.shape) - 2), -1, -2)
+
+    def with_axes(self, *axes: int | None) -> View:
+        """These axes in this order. None adds an axis of one element."""
+        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
+        return replace(self, shape=shape, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
+
+    def broadcast(self, shape: tuple[int, ...], role: str) -> View:
+        if shape == self.shape:
+            return self
+        added = len(shape) - len(self.shape)
+        if added < 0 or any(own not in (1, wanted) for own, wanted in zip(self.shape, shape[added:], strict=True)):
+            raise ShapeError(f"{role} has shape {self.shape}, which does not broadcast to {shape}")
+        return replace(self, shape=shape, strides=(0,) * added + self.strides)
+
+    def at(self, axis: int, index: int) -> View:
+        """One index of an axis, without that axis."""
+        rest = self.with_axes(*(other for other in range(len(self.shape)) if other != axis))
+        return replace(rest, offset=self.offset + index * self.strides[axis] * self.dtype.size)
+
+    def is_contiguous(self, axis: int) -> bool:
+        return self.strides[axis] == 1 or self.shape[axis] == 1 or 0 in self.shape
+
+    @property
+    def inner_axis(self) -> int:
+        """Which of the last two axes, -1 or -2, runs along memory."""
+        row, column = map(abs, self.strides[-2:])
+        if 1 in (row, column):
+            return -1 if column == 1 else -2
+        return -1 if column <= row else -2
+
+    def vector(self, axis: int) -> int:
+        """How many adjacent elements along `axis` one aligned access can move."""
+        if not self.is_contiguous(axis):
+            return 1
+        others = (stride * self.dtype.size for i, stride in enumerate(self.strides) if i != axis % len(self.shape))
+        return math.gcd(WIDEST_ACCESS, self.misalignment + self.offset, *others) // self.dtype.size
+
+    def extent(self) -> tuple[int, int]:
+        """The first byte that the view reaches and the one past its last, from the buffer's address."""
+        if 0 in self.shape:
+            return 0, 0
+        reach = [
+            (extent - 1) * stride * self.dtype.size for extent, stride in zip(self.shape, self.strides, strict=True)
+        ]
+        below, above = sum(min(r, 0) for r in reach), sum(max(r, 0) for r in reach)
+        return self.offset + below, self.offset + above + self.dtype.size
+
+    def as_numpy(self, address: int) -> NDArray[Any]:
+        """A NumPy array on the buffer at `address`. Making it reads no memory."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype.numpy)
+        interface = {
+            "version": 3,
+            "data": (address + self.offset, False),
+            "typestr": f"|V{self.dtype.size}",
+            "shape": self.shape,
+            "strides": tuple(stride * self.dtype.size for stride in self.strides),
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype.numpy)
+
+
+def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
