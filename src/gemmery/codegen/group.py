@@ -1,0 +1,118 @@
+"""Turns a group into launches: for each class of layout and alignment, its tables and one product."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, lru_cache
+
+from gemmery.arithmetic import ceil_div, round_up
+from gemmery.codegen.launch import Launch, Schedule
+from gemmery.codegen.parameters import divisor_values, problem_struct_of, problem_values
+from gemmery.codegen.product import product_launch
+from gemmery.codegen.schema import Address, Packed, Struct
+from gemmery.codegen.source import Source, define
+from gemmery.planning.config import Config
+from gemmery.planning.cost import Shape
+from gemmery.planning.select import Setting, choices, setting_of
+from gemmery.planning.target import Target
+from gemmery.problem.problem import Problem
+from gemmery.schedule.groups import visits
+
+SAMPLE = 32
+"""The cost model sees this many members at most."""
+SEARCH_WINDOW = 32
+MAX_LISTED_TILES = 16384
+"""The host lists tiles by default for a group that is longer than one window of the search, and has at most this many."""
+UPLOAD_WORDS = (496, 4088)
+"""A kernel's parameters may total 32,764 bytes. The smaller size launches faster."""
+UPLOAD_THREADS = 32
+
+
+def lower_group(schedule: Schedule, problems: Sequence[Problem], config: Config, target: Target) -> None:
+    settings = {problem: setting_of(problem, config, target, True) for problem in dict.fromkeys(problems)}
+    keys: dict[object, int] = {}
+    class_of = {
+        problem: keys.setdefault((s.staged.traits, s.transposed), len(keys))
+        for problem, s in settings.items()
+        if not problem.is_empty
+    }
+    classes: dict[int, list[tuple[int, Setting]]] = defaultdict(list)
+    for index, problem in enumerate(problems):
+        if problem in class_of:
+            classes[class_of[problem]].append((index, settings[problem]))
+    for members in classes.values():
+        if config.sort_by_k is not False:
+            members.sort(key=lambda member: -member[1].staged.problem.k)
+        _lower_class(schedule, members, len(problems), config)
+
+
+def _lower_class(schedule: Schedule, members: list[tuple[int, Setting]], group_size: int, config: Config) -> None:
+    problems = [setting.staged.problem for _, setting in members]
+    sample = problems[:: ceil_div(len(problems), SAMPLE)]
+    weights = Counter((problem.m, problem.n, problem.k) for problem in sample)
+    shapes = [Shape(*shape, count * len(problems) / len(sample)) for shape, count in weights.items()]
+    choice = choices(members[0][1], config, shapes)[0]
+    counts = {problem: choice.kernel.tiles(problem.m, problem.n) for problem in dict.fromkeys(problems)}
+    tile_counts = [counts[problem] for problem in problems]
+    tiles = sum(tile_counts)
+    listed = (
+        config.scheduler == "host" if config.scheduler else len(members) > SEARCH_WINDOW and tiles <= MAX_LISTED_TILES
+    )
+
+    table = Packed(bytearray())
+    for index, setting in members:
+        row = _row(setting)
+        table.addresses += [
+            (len(table.data) + at, Address(buffer * group_size + index, offset))
+            for at, (buffer, offset) in row.addresses
+        ]
+        table.data += row.data
+    problem_bytes = len(table.data)
+    table.data += visits(tile_counts).tobytes() if listed else b""
+    address = _upload(schedule, table)
+
+    group = {
+        "problems": address,
+        "visits": address._replace(offset=address.offset + problem_bytes) if listed else None,
+        "count": len(members),
+    }
+    values = {"grid": {"tiles": tiles, "band": divisor_values(min(choice.band, tiles))}, "group": group}
+    launch = product_launch(choice.kernel, values, tiles, searches=not listed and len(members) > SEARCH_WINDOW)
+    schedule.launches.append(launch)
+    schedule.products.append(
+        (replace(choice, scheduler="host" if listed else "device", sort_by_k=config.sort_by_k is not False), launch)
+    )
+
+
+@lru_cache(maxsize=16384)
+def _row(setting: Setting) -> Packed:
+    return problem_struct_of(setting.staged.traits).pack(problem_values(setting.staged.problem))
+
+
+@cache
+def _upload_source(words: int) -> Source:
+    params = Struct("Params", target="u64", count="u32", words=("u64", words))
+    return Source.assemble(
+        "gemmery_upload", params, [define({"THREADS": UPLOAD_THREADS, "RESIDENT_BLOCKS": 1})], ["upload.cuh"]
+    )
+
+
+def _upload(schedule: Schedule, table: Packed) -> Address:
+    data = table.data.ljust(round_up(len(table.data), 16), b"\0")
+    address, piece_bytes = schedule.reserve(len(data)), 8 * UPLOAD_WORDS[-1]
+    pieces = []
+    for start in range(0, len(data), piece_bytes):
+        piece = data[start : start + piece_bytes]
+        count = len(piece) // 8
+        source = _upload_source(min(words for words in UPLOAD_WORDS if words >= count))
+        params = source.params.pack({"target": address._replace(offset=address.offset + start), "count": count})
+        first = source.params.fields["words"][2]
+        params.data[first : first + len(piece)] = piece
+        pieces.append((params, first - start))
+        schedule.launches.append(Launch(source, params, ceil_div(count, 2 * UPLOAD_THREADS), UPLOAD_THREADS))
+    for at, pointer in table.addresses:
+        params, shift = pieces[at // piece_bytes]
+        params.addresses.append((at + shift, pointer))
+    return address

@@ -1,0 +1,93 @@
+"""The quantising kernel's source and launches."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from gemmery.arithmetic import ceil_div
+from gemmery.codegen.launch import Launch, Schedule
+from gemmery.codegen.parameters import grid_struct, grid_values, matrix_values, problem_struct
+from gemmery.codegen.schema import Struct
+from gemmery.codegen.source import Source, define
+from gemmery.errors import ShapeError
+from gemmery.problem.dtypes import DType
+from gemmery.problem.problem import MAX_EXTENT
+from gemmery.problem.quantization import Quantization
+
+THREADS, WARP = 256, 32
+WARP_REGION = 1024
+"""Up to this many elements, a region is one warp's."""
+STRIPS = 1024
+"""One scale for everything is found in about this many strips of rows."""
+
+
+@lru_cache(maxsize=256)
+def _source(source: DType, target: DType, largest: float, vector: int, team: int, batch_rank: int, step: str) -> Source:
+    constants = {
+        **dict.fromkeys(("TILE_M", "TILE_N", "TILE_K", "CLUSTER_M", "CLUSTER_N", "K_ALIGNMENT"), 1),
+        **{name: name == step for name in ("GIVEN", "MEASURES", "COMBINES")},
+        "THREADS": THREADS,
+        "RESIDENT_BLOCKS": 4,
+        "BATCH_RANK": batch_rank,
+        "TEAM": team,
+        "VECTOR": vector,
+        "LARGEST": int(largest),
+    }
+    sizes = dict.fromkeys(("rows", "columns", "lanes_across", "span"), "int")
+    params = Struct(
+        "Params",
+        problem=problem_struct(batch_rank, 1, 1),
+        grid=grid_struct(batch_rank),
+        maxima="u64",
+        **sizes,
+        numbers=("float", 1),
+    )
+    generated = define({**constants, "Source": source, "Target": target})
+    return Source.assemble(
+        "gemmery_quantize", params, [generated], ["work.cuh", "schedulers/order.cuh", "quantize.cuh"]
+    )
+
+
+def lower_quantization(schedule: Schedule, job: Quantization) -> None:
+    (*batch, m, n), (rows, columns) = job.source.shape, job.block
+    matrices = math.prod(batch)
+    if not matrices:
+        return
+    in_strips = job.whole or (rows >= m and columns >= n)
+    if in_strips:
+        rows = max(1, ceil_div(m, ceil_div(STRIPS, matrices)))
+    grid = grid_values(max(1, ceil_div(m, rows)), max(1, ceil_div(n, columns)), 1, batch)
+    if grid["tiles"] > MAX_EXTENT:
+        raise ShapeError(f"x has more than {MAX_EXTENT:,} blocks, which is the limit: quantise it in parts")
+    team = WARP if rows * columns <= WARP_REGION else THREADS
+    vector = math.gcd(job.source.vector(-1), n, columns, 4 if team == WARP else 8)
+    scale = job.scale and matrix_values(job.scale)
+    values = {
+        "problem": {
+            "a": matrix_values(job.source),
+            "b": [matrix_values(job.values)],
+            "arrays": [scale],
+            "m": m,
+            "n": n,
+        },
+        "grid": grid,
+        "rows": rows,
+        "columns": columns,
+        "lanes_across": min(team, 1 << (columns // vector - 1).bit_length()),
+        "span": grid["tiles"] // (1 if job.whole else matrices),
+    }
+    steps = ["GIVEN"] if job.given else ["MEASURES", "COMBINES"] if in_strips else ["ALONE"]
+    if len(steps) > 1:
+        values["maxima"] = schedule.reserve(4 * grid["tiles"])
+    for step in steps:
+        source = _source(job.source.dtype, job.values.dtype, job.largest, vector, team, len(batch), step)
+        schedule.launches.append(
+            Launch(
+                source,
+                source.params.pack(values),
+                ceil_div(grid["tiles"] * team, THREADS),
+                THREADS,
+                4 * THREADS // WARP,
+            )
+        )

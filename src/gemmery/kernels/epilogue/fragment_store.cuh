@@ -1,0 +1,116 @@
+// The wgmma mainloop's epilogue. Each warp works alone, on pieces of 16 rows by PIECE columns.
+//
+// It applies the functor to its fragments, and stages the piece in one of its two buffers. The copy
+// engine stores it from there. Where that would cross an edge that the engine cannot see, or the
+// output is unaligned, the warp's threads store it, masked and coalesced.
+
+struct FragmentStore {
+  u32 buffers, warp_row, turn = 0;
+
+  DEVICE FragmentStore(u32 math_warp, u32 warp_row)
+      : buffers(ptx::shared_base() + STAGING_OFFSET + math_warp * 2 * BUFFER_BYTES), warp_row(warp_row) {}
+
+  template <class Type> static DEVICE u32 offset(u32 row, u32 column) {
+    constexpr u32 PITCH = PIECE * sizeof(Type);
+    return row * PITCH + (column * u32(sizeof(Type)) ^ row * PITCH / 128 % (PITCH / 16) * 16);
+  }
+
+  // `pairs` alternates between the upper and the lower 8 rows, then moves right by 8 columns.
+  template <class Type, int PAIRS> static DEVICE void stage(u32 buffer, const Vector<Type, 2> (&pairs)[PAIRS]) {
+    if constexpr (sizeof(Type) == 2) {
+      constexpr int N = PAIRS % 4 ? 2 : 4;
+#pragma unroll
+      for (int i = 0; i < PAIRS; i += N) {
+        Vector<u32, N> matrices;
+#pragma unroll
+        for (int j = 0; j < N; ++j) matrices[j] = bit_cast<u32>(pairs[i + j]);
+        ptx::store_matrices(buffer + offset<Type>(lane() % 16, i * 4 + lane() / 16 % (N / 2) * 8), matrices);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < PAIRS; ++i)
+        ptx::store_shared(buffer + offset<Type>(lane() / 4 + i % 2 * 8, i / 2 * 8 + lane() % 4 * 2), pairs[i]);
+    }
+  }
+
+  template <int O, int WIDTH> static DEVICE void store_masked(const Window& window, u32 buffer, int row, int column) {
+    using Type = typename Array<O>::Type;
+    constexpr u32 VECTOR = least(Array<O>::VECTOR, WIDTH & -WIDTH), ACROSS = WIDTH / VECTOR;
+    constexpr u32 LANES = least<u32>(WARP, ACROSS & -ACROSS), PASS = WARP / LANES;
+    if (PASS > 16 && lane() >= 16) return;
+    const u32 r = lane() / LANES, c = lane() % LANES * VECTOR;
+    const Window own = window.from(r, c);
+#pragma unroll
+    for (u32 down = 0; down < 16; down += PASS)
+#pragma unroll
+      for (u32 along = 0; along < WIDTH; along += LANES * VECTOR)
+        own.store<O>(row + down, column + along,
+                     ptx::load_shared<Vector<Type, VECTOR>>(buffer + offset<Type>(r + down, c + along)));
+  }
+
+  static DEVICE Window::SumRuns<2> pair(Sums& sums, int r, int c) {
+    Window::SumRuns<2> runs;
+#pragma unroll
+    for (int p = 0; p < PRODUCTS; ++p) runs[p] = {sums.at(p, r, c), sums.at(p, r, c + 1)};
+    return runs;
+  }
+
+  template <int COLUMN> DEVICE void store_piece(const Window& window, const Work& work, Sums& sums, int block) {
+    constexpr int WIDTH = least(PIECE, TILE_N - COLUMN), PAIRS = WIDTH / 4;
+    const int row = block * 64;
+    const Window own = window.from(lane() / 4, lane() % 4 * 2);
+    Window::ResultRuns<2> results[PAIRS];
+#pragma unroll
+    for (int i = 0; i < PAIRS; i += 2) {
+      const int c = COLUMN / 4 + i;
+      Window::InputRuns<2> inputs;
+      results[i] = own.apply<2>(row, Sums::column(c), pair(sums, 2 * block, c), inputs);
+      results[i + 1] = own.apply<2, true>(row + 8, Sums::column(c), pair(sums, 2 * block + 1, c), inputs);
+    }
+    static_for<OUTPUTS>([&](auto o) {
+      constexpr int O = decltype(o)::VALUE;
+      using Type = typename Array<O>::Type;
+      Vector<Type, 2> pairs[PAIRS];
+#pragma unroll
+      for (int i = 0; i < PAIRS; ++i) pairs[i] = convert_all<Type>(results[i][O]);
+      const u32 buffer = buffers + (turn ^= BUFFER_BYTES);
+      if constexpr (TMA_STORES) ptx::wait_stores<1>();
+      ptx::sync_warp();
+      stage(buffer, pairs);
+      if constexpr (TMA_STORES) ptx::fence_async();
+      ptx::sync_warp();
+      if (TMA_STORES && WIDTH == PIECE && (!RAGGED_ROWS || row + 16 <= window.rows)) {
+        if (ptx::elect())
+          ptx::store_box(buffer, window.params.out_map[O],
+                         box_at(work.problem->arrays[O], work.batch, work.n + COLUMN, work.m + warp_row + row));
+      } else {
+        store_masked<O, WIDTH>(window, buffer, row, COLUMN);
+      }
+      if constexpr (TMA_STORES) ptx::commit_stores();
+    });
+  }
+
+  DEVICE void run(const Params& params, const Work& work, Sums& sums) {
+    const Window window = Window(params, work).from(warp_row, 0);
+    if (SPLITS && work.slot != WHOLE) {
+      const Partials partials(params, work.slot, warp_row + lane() / 4, lane() % 4 * 2);
+#pragma unroll
+      for (int r = 0; r < Sums::ROWS; ++r)
+#pragma unroll
+        for (int c = 0; c < Sums::COLUMNS; c += 2)
+          partials.store<2>(window.from(lane() / 4, 0), Sums::row(r), Sums::column(c), pair(sums, r, c));
+      return;
+    }
+#pragma unroll
+    for (int block = 0; block < M_BLOCKS; ++block)
+      static_for<ceil_div(TILE_N, PIECE)>([&](auto piece) {
+        constexpr int COLUMN = decltype(piece)::VALUE * PIECE;
+        if (block * 64 < window.rows && COLUMN < window.columns) store_piece<COLUMN>(window, work, sums, block);
+      });
+  }
+
+  // The block's shared memory must last until the copy engine has read it.
+  DEVICE void finish() const {
+    if constexpr (TMA_STORES) ptx::wait_stores<0>();
+  }
+};

@@ -1,0 +1,139 @@
+// One tile's window on the outputs and on the epilogue's arrays. Every store goes through it, so
+// the functor is applied, and the edges are masked, in one place.
+//
+// `Array<I>` is generated for each of the outputs, then for each argument. Its VECTOR adjacent
+// elements can move as one, and are all inside the matrix or all outside.
+
+struct Window {
+  const Params& params;
+  int rows, columns;  // How much of the tile is inside.
+  Fill fill;
+  struct {
+    u64 address;
+    i64 row_stride, column_stride;
+    int columns;
+  } arrays[ARRAYS];
+
+  DEVICE Window(const Params& params, const Work& work)
+      : params(params), rows(work.m_end - work.m), columns(work.problem->n - work.n), fill(work.fill) {
+    static_for<ARRAYS>([&](auto i) {
+      constexpr int I = decltype(i)::VALUE;
+      const Matrix& matrix = work.problem->arrays[I];
+      arrays[I].address = address_of(matrix, work.batch, work.m, work.n);
+      arrays[I].row_stride = Array<I>::ROWS_DIFFER ? matrix.row_stride : 0;
+      arrays[I].column_stride = Array<I>::CONTIGUOUS ? sizeof(typename Array<I>::Type) : matrix.column_stride;
+      // An argument that must not be read, as C when beta is 0, has no address and counts as zeros.
+      arrays[I].columns = I < OUTPUTS || matrix.address ? columns : 0;
+    });
+  }
+
+  // With its origin at a thread's first element, a window is reached by constants, which cost no arithmetic.
+  DEVICE Window from(int row, int column) const {
+    Window moved = *this;
+    moved.rows -= row;
+    moved.columns -= column;
+    static_for<ARRAYS>([&](auto i) {
+      constexpr int I = decltype(i)::VALUE;
+      moved.arrays[I].address = address<I>(row, column);
+      if (Array<I>::COLUMNS_DIFFER) moved.arrays[I].columns -= column;
+    });
+    return moved;
+  }
+
+  template <int I> DEVICE bool holds(int row, int column) const {
+    return (!Array<I>::ROWS_DIFFER || row < rows) && column < arrays[I].columns;
+  }
+  template <int I> DEVICE u64 address(int row, int column) const {
+    return arrays[I].address + row * arrays[I].row_stride +
+           (Array<I>::COLUMNS_DIFFER ? column * arrays[I].column_stride : 0);
+  }
+
+  template <int I, int N> DEVICE Vector<Compute, N> load(int row, int column) const {
+    constexpr int VECTOR = least(N, Array<I>::VECTOR);
+    using Piece = Bits<Vector<typename Array<I>::Type, VECTOR>>;
+    Vector<Piece, N / VECTOR> pieces = {};
+#pragma unroll
+    for (int i = 0; i < N; i += VECTOR) {
+      const int at = Array<I>::COLUMNS_DIFFER ? column + i : 0;
+      if (holds<I>(row, at)) pieces[i / VECTOR] = ptx::load_global<Piece>(address<I>(row, at));
+    }
+    return convert_all<Compute>(bit_cast<Vector<typename Array<I>::Type, N>>(pieces));
+  }
+
+  template <int I, int N>
+  DEVICE void store(int row, int column, const Vector<typename Array<I>::Type, N>& values) const {
+    constexpr int VECTOR = least(N, Array<I>::VECTOR);
+    const auto pieces = bit_cast<Vector<Vector<typename Array<I>::Type, VECTOR>, N / VECTOR>>(values);
+#pragma unroll
+    for (int i = 0; i < N; i += VECTOR)
+      if (holds<I>(row, column + i)) ptx::store_global(address<I>(row, column + i), pieces[i / VECTOR]);
+  }
+
+  // N adjacent elements of each sum, or of each output.
+  template <int N> using SumRuns = Vector<Vector<Sum, N>, PRODUCTS>;
+  template <int N> using ResultRuns = Vector<Vector<Compute, N>, OUTPUTS>;
+
+  template <int N> using InputRuns = Vector<Vector<Compute, N>, PRODUCTS + ARRAYS - OUTPUTS>;
+
+  // With SAME_COLUMN, `inputs` comes from a call for another row, and keeps the arguments that all rows share.
+  template <int N, bool SAME_COLUMN = false>
+  DEVICE ResultRuns<N> apply(int row, int column, const SumRuns<N>& sums, InputRuns<N>& inputs) const {
+#pragma unroll
+    for (int p = 0; p < PRODUCTS; ++p) inputs[p] = convert_all<Compute>(sums[p]);
+    static_for<ARRAYS, OUTPUTS>([&](auto i) {
+      constexpr int I = decltype(i)::VALUE;
+      if constexpr (!SAME_COLUMN || Array<I>::ROWS_DIFFER) inputs[PRODUCTS + I - OUTPUTS] = load<I, N>(row, column);
+    });
+    ResultRuns<N> results;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const Vector<Compute, OUTPUTS> result = epilogue(params.numbers, [&](int input) { return inputs[input][i]; });
+#pragma unroll
+      for (int o = 0; o < OUTPUTS; ++o)
+        results[o][i] = fill == Fill::NONE ? result[o] : fill == Fill::ZERO ? 0 : not_a_number();
+    }
+    return results;
+  }
+
+  template <int N> DEVICE void apply_and_store(int row, int column, const SumRuns<N>& sums) const {
+    InputRuns<N> inputs;
+    const ResultRuns<N> results = apply<N>(row, column, sums, inputs);
+    static_for<OUTPUTS>([&](auto o) {
+      constexpr int O = decltype(o)::VALUE;
+      store<O>(row, column, convert_all<typename Array<O>::Type>(results[O]));
+    });
+  }
+};
+
+// Starts a tile's full-matrix arguments on their way to the L2 cache, ahead of the mainloop.
+template <int HELPERS> DEVICE void prefetch_arguments(const Params& params, const Work& work, u32 helper) {
+  static_for<ARRAYS, OUTPUTS>([&](auto i) {
+    constexpr int I = decltype(i)::VALUE;
+    if constexpr (Array<I>::CONTIGUOUS) {
+      constexpr u32 LINE = 128 / sizeof(typename Array<I>::Type), ACROSS = ceil_div(TILE_N, LINE);
+      const Window window(params, work);
+      for (u32 line = helper % HELPERS; line < (Array<I>::ROWS_DIFFER ? TILE_M : 1) * ACROSS; line += HELPERS)
+        if (window.holds<I>(line / ACROSS, line % ACROSS * LINE))
+          ptx::prefetch(window.address<I>(line / ACROSS, line % ACROSS * LINE));
+    }
+  });
+}
+
+// The partial sums of a split tile wait in the workspace, as a row-major tile for each product.
+struct Partials {
+  u64 origin;
+
+  static constexpr u64 SLOT_BYTES = PRODUCTS * TILE_M * TILE_N * sizeof(Sum);
+
+  DEVICE Partials(const Params& params, int slot, u32 row, u32 column)
+      : origin(params.partials + slot * SLOT_BYTES + (row * TILE_N + column) * sizeof(Sum)) {}
+  DEVICE u64 address(int product, int row, int column) const {
+    return origin + ((product * TILE_M + row) * TILE_N + column) * sizeof(Sum);
+  }
+
+  template <int N> DEVICE void store(const Window& window, int row, int column, const Window::SumRuns<N>& sums) const {
+    if (row >= window.rows) return;
+#pragma unroll
+    for (int p = 0; p < PRODUCTS; ++p) ptx::store_global(address(p, row, column), sums[p]);
+  }
+};

@@ -1,0 +1,117 @@
+// Copies one K step of an operand from global to shared memory with ordinary threads.
+//
+// It takes any strides and alignment, converts and maps elements on the way, and writes zeros
+// outside the bounds. `Operand` is a generated struct: see codegen/operands.py. An operand's matrix
+// has a row for each M or N, and a column for each K.
+
+// The place of element (mn, k) in an operand's tile. A tile is a run of chunks, each LINES lines of
+// LINE elements. The swizzle is the copy engine's: it spreads a column of lines over all banks.
+template <class Operand> DEVICE u32 tile_offset(u32 mn, u32 k) {
+  const u32 line = Operand::K_MAJOR ? mn : k, along = Operand::K_MAJOR ? k : mn;
+  const u32 swizzle = line * Operand::PITCH / 128 % Operand::SWIZZLE_PERIOD * Operand::SWIZZLE_UNIT;
+  const u32 within = along % Operand::LINE * u32(sizeof(typename Operand::Element));
+  return (along / Operand::LINE * Operand::LINES + line) * Operand::PITCH + (within ^ swizzle);
+}
+
+template <class Operand, int COPIERS> struct Copier {
+  using Source = typename Operand::Source;
+  using Element = typename Operand::Element;
+  // "Inner" is the axis along which the source is contiguous. LANES threads stand side by side on it.
+  static constexpr bool INNER_IS_K = Operand::SOURCE_K_MAJOR;
+  static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES, PASS = COPIERS / LANES;
+  static constexpr int INNER = INNER_IS_K ? TILE_K : Operand::EXTENT, OUTER = INNER_IS_K ? Operand::EXTENT : TILE_K;
+  static constexpr int ACROSS = INNER / (VECTOR * LANES), ACCESSES = ACROSS * ceil_div(OUTER, PASS);
+  static constexpr int IN_FLIGHT = 8;  // Plain loads issued before the first is used.
+  using Run = Vector<Source, VECTOR>;
+
+  u64 address;
+  i64 inner_stride, outer_stride;
+  int inner, outer, mn_count;
+
+  Copier() = default;
+  DEVICE Copier(const Matrix& matrix, const Batch& batch, int mn, int mn_end)
+      : inner_stride(Operand::CONTIGUOUS ? i64(sizeof(Source))
+                     : INNER_IS_K        ? matrix.column_stride
+                                         : matrix.row_stride),
+        outer_stride(INNER_IS_K ? matrix.row_stride : matrix.column_stride),
+        inner(ptx::thread() % LANES * VECTOR),
+        outer(ptx::thread() % COPIERS / LANES),
+        mn_count(mn_end - mn) {
+    address = address_of(matrix, batch, mn, 0) + inner * inner_stride + outer * outer_stride;
+  }
+
+  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on.
+  DEVICE void copy(const Compute* numbers, u32 tile, int part, int k, int k_count) const {
+    if (mn_count >= Operand::EXTENT && k_count == TILE_K)
+      copy_masked(numbers, tile, part, k, INNER, OUTER, Index<false>{});
+    else
+      copy_masked(numbers, tile, part, k, INNER_IS_K ? k_count : mn_count, INNER_IS_K ? mn_count : k_count,
+                  Index<true>{});
+  }
+
+  template <class Masked> DEVICE void copy_masked(const Compute* numbers, u32 tile, int part, int k, int inner_count,
+                                                  int outer_count, Masked) const {
+    u64 line = address + k * (INNER_IS_K ? inner_stride : outer_stride);
+    const int inner_left = inner_count - inner, outer_left = outer_count - outer;
+    auto along = [](int i) { return i % ACROSS * LANES * VECTOR; };
+    auto down = [](int i) { return i / ACROSS * PASS; };
+    auto exists = [&](int i) { return i < ACCESSES && (down(i) + PASS <= OUTER || outer + down(i) < OUTER); };
+    auto source = [&](int i) {  // Called for each i in turn. A running address needs fewer registers.
+      if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
+      return line + along(i) * inner_stride;
+    };
+    auto valid = [&](int i) {
+      if (!Masked::VALUE) return VECTOR;
+      return down(i) < outer_left ? least(most(inner_left - along(i), 0), VECTOR) : 0;
+    };
+    auto target = [&](int i, int element) {
+      const u32 x = inner + along(i) + element, y = outer + down(i);
+      return tile + tile_offset<Operand>(part * Operand::EXTENT + (INNER_IS_K ? y : x), INNER_IS_K ? x : y);
+    };
+
+    if constexpr (Operand::ASYNC) {
+#pragma unroll
+      for (int i = 0; i < ACCESSES; ++i)
+        if (exists(i)) ptx::copy_async<VECTOR * sizeof(Source)>(target(i, 0), source(i), valid(i) * sizeof(Source));
+    } else {
+#pragma unroll
+      for (int first = 0; first < ACCESSES; first += IN_FLIGHT) {
+        Bits<Run> loaded[IN_FLIGHT];
+#pragma unroll
+        for (int i = first; i < first + IN_FLIGHT; ++i)
+          if (exists(i)) loaded[i - first] = load(source(i), valid(i));
+#pragma unroll
+        for (int i = first; i < first + IN_FLIGHT; ++i) {
+          if (!exists(i)) continue;
+          const Vector<Element, VECTOR> elements = transform(numbers, bit_cast<Run>(loaded[i - first]), valid(i));
+          if constexpr (INNER_IS_K == Operand::K_MAJOR) {
+            ptx::store_shared(target(i, 0), elements);
+          } else {
+#pragma unroll
+            for (int e = 0; e < VECTOR; ++e) ptx::store_shared(target(i, e), elements[e]);
+          }
+        }
+      }
+    }
+  }
+
+  static DEVICE Bits<Run> load(u64 from, int valid) {
+    if (valid == VECTOR) return ptx::load_global<Bits<Run>>(from);
+    Run loaded = {};
+#pragma unroll
+    for (int e = 0; e < VECTOR - 1; ++e)
+      if (e < valid) loaded[e] = ptx::load_global<Source>(from + e * sizeof(Source));
+    return bit_cast<Bits<Run>>(loaded);
+  }
+
+  static DEVICE Vector<Element, VECTOR> transform(const Compute* numbers, Run loaded, int valid) {
+    if constexpr (Operand::MAPPED) {
+#pragma unroll
+      for (int e = 0; e < VECTOR; ++e)
+        if (e < valid) loaded[e] = convert<Source>(Operand::map(numbers, convert<Compute>(loaded[e])));
+    }
+    if constexpr (SAME<Source, Element>) return loaded;
+    else if constexpr (IS_INTEGER<Source>) return convert_all<Element>(loaded);
+    else return convert_all<Element>(convert_all<float>(loaded));
+  }
+};

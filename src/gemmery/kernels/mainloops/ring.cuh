@@ -1,0 +1,54 @@
+// The ring of stages between the wgmma mainloop's load warps and its math warps.
+//
+// Each stage has two barriers. "Full" opens when its tiles have landed. "Empty" opens when every
+// math warp of the cluster has read them, since one block's loads land in the others too.
+
+constexpr int WARPGROUP = 4 * WARP;
+
+// An empty K range takes one stage, full of zeros. Clearing the accumulators in a branch of their
+// own would make the compiler copy them from register to register.
+DEVICE int stages_for(const Steps& steps) { return PROMOTED ? steps.count : most(steps.count, 1); }
+
+struct Ring {
+  u32 stage = 0, phase = 0;
+
+  static DEVICE u32 barrier(u32 index) { return ptx::shared_base() + BARRIERS_OFFSET + 8 * index; }
+  // Ping-pong: the barrier on which a warpgroup waits for its turn at the tensor cores.
+  static DEVICE u32 turn(u32 group) { return barrier(2 * STAGES + group); }
+
+  DEVICE u32 tiles() const { return ptx::shared_base() + stage * STAGE_BYTES; }
+  DEVICE u32 full() const { return barrier(stage); }
+  DEVICE u32 empty() const { return barrier(STAGES + stage); }
+
+  static DEVICE void create() {
+    const Ring ring = {lane(), 0};
+    if (ring.stage < STAGES) {
+      ptx::barrier_init(ring.full(), LOAD_WARPS);
+      ptx::barrier_init(ring.empty(), TILE_WARPS * CLUSTER);
+    }
+    if (PINGPONG && lane() < 2) ptx::barrier_init(turn(lane()), TILE_WARPS);
+    ptx::publish_barriers();
+  }
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, phase ^= 1;
+  }
+  DEVICE void skip(u32 steps) {
+    phase ^= (stage + steps) / STAGES & 1;
+    stage = (stage + steps) % STAGES;
+  }
+
+  // A fresh barrier counts its previous phase as ended, so the first lap finds every stage empty.
+  DEVICE void wait_empty() const { ptx::wait(empty(), phase ^ 1); }
+  DEVICE void wait_full() const {
+    ptx::wait(full(), phase);
+    if constexpr (THREAD_LOADS) ptx::fence_async();
+  }
+  DEVICE void release() const {
+    if constexpr (CLUSTER == 1) {
+      if (lane() == 0) ptx::arrive(empty());
+    } else {
+      if (lane() < CLUSTER) ptx::arrive_at(empty(), lane());
+    }
+  }
+};

@@ -1,0 +1,100 @@
+// The math warps of the wgmma mainloop. A warpgroup sums M_BLOCKS blocks of 64 rows by the tile's
+// whole width, straight from shared memory. Several Bs lie side by side, and act as one wider B.
+
+struct Sums {
+  static constexpr int ROWS = 2 * M_BLOCKS, COLUMNS = TILE_N / 4;
+  using Block = Accumulator[PRODUCTS * TILE_N / 2];
+  Block blocks[M_BLOCKS];
+
+  static constexpr int row(int r) { return r / 2 * 64 + r % 2 * 8; }
+  static constexpr int column(int c) { return c / 2 * 8 + c % 2; }
+  static constexpr int index(int p, int r, int c) { return p * TILE_N / 2 + c / 2 * 4 + r % 2 * 2 + c % 2; }
+  DEVICE Accumulator& at(int p, int r, int c) { return blocks[r / 2][index(p, r, c)]; }
+};
+
+struct Mainloop {
+  Ring ring;
+  u32 group_row;  // The warpgroup's first row in the tile.
+  u32 warp_row;   // The first of this warp's 16 rows in the first block.
+
+  DEVICE Mainloop(u32 math_warp)
+      : group_row(math_warp % TILE_WARPS / 4 * M_BLOCKS * 64), warp_row(group_row + math_warp % 4 * 16) {}
+
+  // Bits 0-13 hold the address, 16-29 the distance between chunks, and 32-45 that between groups of
+  // 8 lines, all in units of 16 bytes. Bit 62 selects the 128-byte swizzle.
+  template <class Operand> DEVICE u64 describe(u32 mn, u32 k) const {
+    constexpr u32 CHUNK = Operand::K_MAJOR ? 1 : Operand::LINES * Operand::PITCH / 16;
+    const u32 start = (ring.tiles() + Operand::OFFSET + tile_offset<Operand>(mn, 0)) / 16 | CHUNK << 16;
+    return u64(1) << 62 | u64(8 * Operand::PITCH / 16) << 32 | (start + tile_offset<Operand>(0, k) / 16);
+  }
+
+  DEVICE void multiply(Sums::Block& sums, int block, bool accumulate) const {
+#pragma unroll
+    for (int k = 0; k < TILE_K; k += INSTRUCTION_K)
+      ptx::wgmma(sums, describe<A>(group_row + block * 64, k), describe<B>(0, k), accumulate || k > 0);
+  }
+
+  static DEVICE void pin(Sums::Block& sums) {
+#pragma unroll
+    for (Accumulator& sum : sums) ptx::pin(sum);
+  }
+
+  // Keeps one step in flight: a stage is released once the next one has been issued.
+  template <class Issued> DEVICE void sum_directly(const Steps& steps, Sums& sums, Issued issued) {
+    Ring previous;
+    int step = 0;
+#pragma unroll 1
+    do {
+      ring.wait_full();
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int block = 0; block < M_BLOCKS; ++block) multiply(sums.blocks[block], block, step > 0);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<1>();
+      if (step > 0) previous.release();
+      previous = ring;
+      ring.advance();
+    } while (++step < steps.count);
+    issued();
+    ptx::wgmma_wait<0>();
+    previous.release();
+#pragma unroll
+    for (Sums::Block& block : sums.blocks) pin(block);
+  }
+
+  // While this warpgroup promotes, the other one has the tensor cores.
+  template <class Total> DEVICE void sum_promoted(const Work& work, const Steps& steps, Total& total) {
+#pragma unroll 1
+    for (int step = 0; step < steps.count; ++step, ring.advance()) {
+      const Scales<Total> scales(work, warp_row + lane() / 4, lane() % 4 * 2, steps.begin(step));
+      ring.wait_full();
+#pragma unroll
+      for (int block = 0; block < M_BLOCKS; ++block) {
+        Sums::Block sums;
+        ptx::wgmma_fence();
+        multiply(sums, block, false);
+        ptx::wgmma_commit();
+        ptx::wgmma_wait<0>();
+        pin(sums);
+        if (block == M_BLOCKS - 1) ring.release();
+#pragma unroll
+        for (int i = 0; i < PRODUCTS * 2 * Sums::COLUMNS; ++i) {
+          const int p = i / (2 * Sums::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Sums::COLUMNS;
+          scales.promote(total, p, r, c, sums[Sums::index(p, r, c)]);
+        }
+      }
+    }
+  }
+
+  // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
+  template <class Issued> DEVICE void sum(const Work& work, Sums& sums, Issued issued) {
+    const Steps steps(work);
+    if constexpr (PROMOTED) {
+      sums = {};
+      sum_promoted(work, steps, sums);
+      issued();
+    } else {
+      sum_directly(steps, sums, issued);
+    }
+  }
+};

@@ -1,0 +1,115 @@
+// Element types, and conversions that round exactly once. problem/rounding.py is the host's twin.
+
+struct f16 {
+  u16 bits;
+};
+struct bf16 {
+  u16 bits;
+};
+
+// An 8-bit float. LARGEST is the code of its largest finite value. The "fnuz" formats have no
+// negative zero: that code is their only NaN.
+template <int MANTISSA, int BIAS, u32 LARGEST, bool HAS_INFINITY, bool FNUZ> struct Fp8 {
+  u8 bits;
+
+  static constexpr int SHIFT = 23 - MANTISSA;
+  static constexpr u32 LEAST_NORMAL = u32(128 - BIAS) << 23;  // As the bits of a float.
+
+  DEVICE float decode() const {
+    const u32 code = bits & 0x7f, sign = u32(bits & 0x80) << 24;
+    // Placed in a float's fields, a code is its value times a power of two, subnormals included.
+    const float value = bit_cast<float>(sign | code << SHIFT) * bit_cast<float>(u32(254 - BIAS) << 23);
+    if (FNUZ ? bits != 0x80 : code <= LARGEST) return value;
+    return bit_cast<float>(HAS_INFINITY && code == LARGEST + 1 ? sign | 0x7f800000 : 0x7fffffff);
+  }
+
+  // Finite overflow saturates. Infinity becomes NaN where the format has none.
+  static DEVICE Fp8 encode(float value) {
+    const u32 sign = bit_cast<u32>(value) >> 24 & 0x80, magnitude = bit_cast<u32>(value) & 0x7fffffff;
+    const u32 clamped = least(magnitude, LEAST_NORMAL + ((LARGEST - (1 << MANTISSA)) << SHIFT));
+    // Adding a float whose last place is worth one step of this format rounds to nearest even.
+    const u32 exponent = most(clamped & 0x7f800000, LEAST_NORMAL), ruler = exponent + (SHIFT << 23);
+    const u32 steps = bit_cast<u32>(bit_cast<float>(clamped) + bit_cast<float>(ruler)) - ruler;
+    const u32 code = steps + ((exponent - LEAST_NORMAL) >> SHIFT);
+    if (HAS_INFINITY && magnitude == 0x7f800000) return {u8(sign | (LARGEST + 1))};
+    if (magnitude >= 0x7f800000) return {u8(FNUZ ? 0x80 : 0x7f)};
+    return {u8(FNUZ && code == 0 ? 0 : sign | code)};
+  }
+};
+using e4m3 = Fp8<3, 7, 0x7e, false, false>;
+using e5m2 = Fp8<2, 15, 0x7b, true, false>;
+using e4m3fnuz = Fp8<3, 8, 0x7f, false, true>;
+using e5m2fnuz = Fp8<2, 16, 0x7f, false, true>;
+
+template <class T> constexpr bool IS_INTEGER = SAME<T, i8> || SAME<T, int> || SAME<T, i64>;
+template <class T> constexpr bool IS_BUILT_IN = IS_INTEGER<T> || SAME<T, float> || SAME<T, double>;
+
+DEVICE float not_a_number() { return bit_cast<float>(0x7fffffffu); }
+
+// Rounds toward the odd neighbour, so that rounding again to a narrower type counts as one rounding.
+DEVICE float round_to_odd(float value) { return value; }
+DEVICE float round_to_odd(double value) {
+  const float nearest = float(value);
+  if (nearest == value || value != value) return nearest;
+  return bit_cast<float>((bit_cast<u32>(nearest) - (fabs(double(nearest)) > fabs(value))) | 1);
+}
+
+// Rounds to the 10 mantissa bits that tensor cores read of a float. They would cut the rest off.
+DEVICE float round_to_tf32(float value) {
+  const u32 bits = bit_cast<u32>(value);
+  return value != value ? not_a_number() : bit_cast<float>((bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffu);
+}
+
+// Integers saturate, and take NaN as 0.
+template <class To, class From> DEVICE To convert(From value) {
+  if constexpr (SAME<To, From>) {
+    return value;
+  } else if constexpr (SAME<From, f16>) {
+    return convert<To>(ptx::f16_to_float(value.bits));
+  } else if constexpr (SAME<From, bf16>) {
+    return convert<To>(bit_cast<float>(u32(value.bits) << 16));
+  } else if constexpr (!IS_BUILT_IN<From>) {
+    return convert<To>(value.decode());
+  } else if constexpr (SAME<To, float> || SAME<To, double> || (SAME<To, int> && SAME<From, i8>)) {
+    return To(value);
+  } else if constexpr (IS_INTEGER<From>) {
+    return convert<To>(double(value));
+  } else if constexpr (IS_INTEGER<To>) {
+    constexpr double LIMIT = SAME<To, i8> ? 127 : 2147483647;
+    return value != value ? To(0) : To(rint(least(most(double(value), -LIMIT - 1), LIMIT)));
+  } else if constexpr (SAME<To, f16>) {
+    return {u16(ptx::to_f16_pair(round_to_odd(value), 0))};
+  } else if constexpr (SAME<To, bf16>) {
+    return {u16(ptx::to_bf16_pair(round_to_odd(value), 0))};
+  } else {
+    return To::encode(round_to_odd(value));
+  }
+}
+
+template <class To, class From, int N> DEVICE Vector<To, N> convert_all(const Vector<From, N>& values) {
+  if constexpr (SAME<From, float> && sizeof(To) == 2 && N % 2 == 0) {
+    Vector<u32, N / 2> pairs;
+#pragma unroll
+    for (int i = 0; i < N; i += 2)
+      pairs[i / 2] =
+          SAME<To, f16> ? ptx::to_f16_pair(values[i], values[i + 1]) : ptx::to_bf16_pair(values[i], values[i + 1]);
+    return bit_cast<Vector<To, N>>(pairs);
+  } else if constexpr (SAME<From, bf16> && SAME<To, float> && N % 2 == 0) {
+    const auto pairs = bit_cast<Vector<u32, N / 2>>(values);
+    Vector<float, N> converted;
+#pragma unroll
+    for (int i = 0; i < N; ++i) converted[i] = bit_cast<float>(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+    return converted;
+  } else {
+    Vector<To, N> converted;
+#pragma unroll
+    for (int i = 0; i < N; ++i) converted[i] = convert<To>(values[i]);
+    return converted;
+  }
+}
+
+// exp and 1/x for activations: the hardware's short forms in f32, and the full ones in f64.
+DEVICE float quick_exp(float x) { return ptx::fast_exp2(x * 1.4426950408889634f); }
+DEVICE double quick_exp(double x) { return exp(x); }
+DEVICE float quick_reciprocal(float x) { return ptx::fast_reciprocal(x); }
+DEVICE double quick_reciprocal(double x) { return 1 / x; }

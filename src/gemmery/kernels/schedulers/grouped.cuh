@@ -1,0 +1,32 @@
+// A group of unrelated problems, read from a table in the workspace. Block b takes tiles b, b + G, ...
+//
+// The host may have listed each tile's problem. Otherwise the block searches for it.
+
+struct Scheduler {
+  const Params& params;
+  u32 tile = cluster();
+  GroupSearch search;
+
+  DEVICE Scheduler(const Params& params) : params(params) {}
+
+  DEVICE const Problem* member(int index) const {
+    return ptx::global_pointer<Problem>(params.group.problems + index * sizeof(Problem));
+  }
+
+  DEVICE bool next(Work& work) {
+    if (tile >= params.grid.tiles) return false;
+    u32 within = tile;
+    int index;
+    if (params.group.visits) {
+      const auto visit = ptx::load_global<Vector<u32, 2>>(params.group.visits + u64(tile) * 8);  // Problem, first tile.
+      index = visit[0];
+      within -= visit[1];
+    } else {
+      index = search.find(within, params.group.count,
+                          [&](int i) { return tiles_down(member(i)->m) * tiles_across(member(i)->n); });
+    }
+    work = banded_tile(member(index), within, params.grid.band.value, 0, member(index)->m);
+    tile += clusters();
+    return true;
+  }
+};

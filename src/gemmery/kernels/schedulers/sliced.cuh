@@ -1,0 +1,25 @@
+// A batch of outputs, each the product over its own slice of K: ragged groups of K where there are
+// ends, and otherwise partitions of one size, the last of which takes the rest.
+
+struct Scheduler {
+  const Params& params;
+  const bool valid = !params.ends.address || in_order(params.ends, params.problem.k);
+  u32 tile = cluster();
+
+  DEVICE Scheduler(const Params& params) : params(params) {}
+
+  DEVICE int end(int slice) const {
+    if (params.ends.address) return valid ? int(end_of(params.ends, slice)) : 0;
+    return slice + 1 < params.ends.count ? (slice + 1) * params.partition : params.problem.k;
+  }
+
+  DEVICE bool next(Work& work) {
+    if (tile >= params.grid.tiles) return false;
+    work = batched_tile(&params.problem, params.grid, tile);
+    work.k_begin = end(work.batch[0] - 1);
+    work.k_end = end(work.batch[0]);
+    if (!valid) work.fill = Fill::NOT_A_NUMBER;
+    tile += clusters();
+    return true;
+  }
+};

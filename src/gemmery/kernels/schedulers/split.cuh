@@ -1,0 +1,33 @@
+// Split-K and stream-K. Clusters take the whole tiles, then the spans, and leave partial sums for
+// the reduction kernel. No block ever waits for another cluster.
+
+struct Scheduler {
+  const Params& params;
+  u32 item = cluster(), span = 0, step = 0, end = 0;
+
+  DEVICE Scheduler(const Params& params) : params(params) {}
+
+  DEVICE bool next(Work& work) {
+    const Split& split = params.split;
+    if (step == end) {
+      const u32 taken = item;
+      if (taken >= split.whole_tiles + split.spans) return false;
+      item += clusters();
+      if (taken < split.whole_tiles) {
+        work = batched_tile(&params.problem, params.grid, taken);
+        return true;
+      }
+      span = taken - split.whole_tiles;
+      step = span_begin(split, span);
+      end = span_begin(split, span + 1);
+    }
+    const u32 tile = step / split.tile_steps, first = step % split.tile_steps;
+    const u32 count = least(split.tile_steps - first, end - step);
+    work = batched_tile(&params.problem, params.grid, split.whole_tiles + tile);
+    work.k_begin = first * TILE_K;
+    work.k_end = least<int>((first + count) * TILE_K, work.k_end);
+    work.slot = slot_of(split, span, tile);
+    step += count;
+    return true;
+  }
+};

@@ -1,0 +1,58 @@
+// The wave-specialised kernel for Hopper. Warpgroup 0 only loads, and the others only multiply.
+//
+// The math warpgroups either share each tile, or take tiles in turn ("ping-pong"), so that one's
+// epilogue runs while the other has the tensor cores.
+
+DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
+  Scheduler scheduler(params);
+  Mainloop mainloop(math_warp);
+  FragmentStore store(math_warp, mainloop.warp_row);
+  const u32 group = math_warp / 4;
+  u32 turn_phase = group ^ 1;  // Group 0's first turn is free.
+
+  // In ping-pong, passes over the other group's item and its stages of the ring.
+  auto next = [&](Work& work, bool after_other) {
+    if (PINGPONG && after_other) {
+      if (!scheduler.next(work)) return false;
+      mainloop.ring.skip(stages_for(work));
+    }
+    return scheduler.next(work);
+  };
+
+  Work work = {&params.problem}, following = work;  // So that the compiler sees where a dense problem lies.
+  for (bool more = next(work, group == 1); more; work = following) {
+    prefetch_arguments<TILE_WARPS * WARP>(params, work, ptx::thread() - WARPGROUP);
+    if constexpr (PINGPONG) {
+      ptx::wait(Ring::turn(group), turn_phase);
+      turn_phase ^= 1;
+      ptx::sync_warp();
+    }
+    Sums sums;
+    mainloop.sum(work, sums, [&] {
+      if (PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
+      more = next(following, true);  // Its divisions hide behind the last wgmma.
+    });
+    store.run(params, work, sums);
+  }
+  store.finish();
+}
+
+KERNEL(Params) {
+  const u32 warp_index = warp();
+  if (warp_index == 0) Ring::create();
+  if (TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) {
+    ptx::prefetch_map(params.a_map);
+    for (const TensorMap& map : params.b_map) ptx::prefetch_map(map);
+  }
+  ptx::sync_block();
+  if constexpr (CLUSTER > 1) ptx::sync_cluster<false>();
+  ptx::await_previous_kernel();
+
+  if (warp_index < 4) {
+    if constexpr (MATH_REGISTERS > 0) ptx::release_registers<LOAD_REGISTERS>();
+    if (warp_index < LOAD_WARPS) load_tiles(params, warp_index);
+  } else {
+    if constexpr (MATH_REGISTERS > 0) ptx::claim_registers<MATH_REGISTERS>();
+    multiply_tiles(params, warp_index - 4);
+  }
+}

@@ -1,0 +1,55 @@
+"""What planning needs to know of a GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gemmery.arithmetic import whole_number
+from gemmery.errors import ConfigError
+
+KIB = 1024
+HOPPER = 90
+OLDEST = 70
+
+# The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
+_ARCHITECTURES = {
+    70: (96, 80),
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 84),
+    87: (163, 16),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    120: (99, 170),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int
+    """The compute capability times ten."""
+    sms: int
+    shared_bytes: int
+
+    @staticmethod
+    def named(arch: object, sms: object = None) -> Target:
+        """A GPU that need not be there, from a name such as "sm_90", "sm_90a" or "9.0"."""
+        match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", str(arch).strip().lower())
+        number = int(match[1] + match[2]) if match else 0
+        if number not in _ARCHITECTURES:
+            raise ConfigError(
+                f"arch must be one of {', '.join(f'sm_{known}' for known in _ARCHITECTURES)}, not {arch!r}"
+            )
+        shared, typical = _ARCHITECTURES[number]
+        return Target(number, typical if sms is None else whole_number("sms", sms, 1, ConfigError), shared * KIB)
+
+    @property
+    def name(self) -> str:
+        """As the compiler wants it. wgmma needs Hopper's architecture-specific target."""
+        return f"sm_{self.arch}{'a' * (self.arch == HOPPER)}"
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        reserved = KIB if self.arch >= 80 else 0  # The system's share of each block.
+        return (self.shared_bytes + reserved) // (shared_bytes + reserved)

@@ -1,0 +1,205 @@
+"""The kernels of the wgmma mainloop: what they need, and which are worth trying."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+from gemmery.planning.config import Config, Triple
+from gemmery.planning.kernel import MAX_REGISTERS, Kernel, legal, require
+from gemmery.planning.shared_tile import BANK_ROW, SharedTile, ThreadCopy
+from gemmery.planning.target import Target
+from gemmery.planning.traits import Traits
+
+WARPGROUP = 128
+BLOCK_ROWS = 64
+MAX_WIDTH = 256
+MAX_CLUSTER = 8
+MAX_STAGES = 16
+BUFFER_BYTES = 16 * BANK_ROW
+"""A math warp stages its results in two of these."""
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + 2)
+WORKING_REGISTERS = 32
+"""What a math thread needs beside its sums."""
+
+# (M, N of all Bs together, math warpgroups, ping-pong). Widths between the powers of two fill the last wave.
+TILES = (
+    *((128, n, 2, False) for n in (256, 208, 192, 160, 128, 104, 64, 32)),
+    *((256, n, 2, False) for n in (192, 128, 104)),
+    *((64, n, 1, False) for n in (256, 128, 104, 64, 32, 16)),
+    *((128, n, 2, True) for n in (208, 192, 128)),
+    *((64, n, 2, True) for n in (256, 128, 64)),
+)
+CLUSTERS = ((1, 1), (2, 1), (1, 2))
+
+
+@dataclass(frozen=True)
+class WgmmaKernel(Kernel):
+    pingpong: bool
+
+    def check(self) -> None:
+        (m, n, k), traits = self.tile, self.traits
+        depth = BANK_ROW // traits.a.element.size
+        require(
+            k % depth == 0 and k <= 256, f"the tile's K must be a multiple of {depth} for {traits.a.element}, up to 256"
+        )
+        require(
+            self.warps in ((4, 1, 1), (8, 1, 1), (12, 1, 1)),
+            "math warps come in one to three groups of 4, along the rows: (4,1,1), (8,1,1) or (12,1,1)",
+        )
+        require(not self.pingpong or self.groups == 2, "pingpong needs two warpgroups: warps=(8,1,1)")
+        rows = BLOCK_ROWS * self.tile_groups
+        require(m % rows == 0 and m <= 256, f"the tile's M must be a multiple of {rows} with these warps, up to 256")
+        step = 16 if traits.sum.name == "int32" and self.width > 24 else 8
+        require(
+            n % step == 0 and self.width <= MAX_WIDTH,
+            f"the tile's N must be a multiple of {step}, up to {MAX_WIDTH // traits.products}",
+        )
+        require(
+            traits.products == 1 or self.shared_tile(1).k_major or n % 64 == 0,
+            "several row-major Bs need a tile's N that is a multiple of 64",
+        )
+        require(
+            self.sum_registers + WORKING_REGISTERS <= (self.registers[1] or MAX_REGISTERS),
+            f"a {m}x{n} tile needs {self.sum_registers} registers of sums in each thread, which is more than a block can hold: "
+            "use a smaller tile, and a cluster to span more",
+        )
+        require(self.stages <= MAX_STAGES, f"stages may be {MAX_STAGES} at most")
+        require(self.cluster_size <= MAX_CLUSTER, f"a cluster has {MAX_CLUSTER} blocks at most")
+        for operand, sharers in enumerate(reversed(self.cluster)):
+            tile = self.shared_tile(operand)
+            lines = tile.extent if tile.k_major else tile.depth
+            require(
+                lines % (8 * sharers) == 0,
+                f"{sharers} blocks cannot each load a multiple of 8 of the {lines} lines that they share",
+            )
+
+    @property
+    def config(self) -> Config:
+        return Config(
+            mainloop="wgmma",
+            tile=self.tile,
+            warps=self.warps,
+            instruction=self.instruction,
+            stages=self.stages,
+            cluster=self.cluster,
+            pingpong=self.pingpong,
+        )
+
+    @property
+    def groups(self) -> int:
+        return self.warps[0] // 4
+
+    @property
+    def tile_groups(self) -> int:
+        """The warpgroups that work on one tile."""
+        return 1 if self.pingpong else self.groups
+
+    @property
+    def m_blocks(self) -> int:
+        return self.tile[0] // (BLOCK_ROWS * self.tile_groups)
+
+    @property
+    def width(self) -> int:
+        return self.tile[1] * self.traits.products
+
+    @property
+    def instruction(self) -> Triple:
+        return BLOCK_ROWS, self.width, 32 // self.traits.a.element.size
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (1 + self.groups)
+
+    @property
+    def thread_loads(self) -> bool:
+        return not self.traits.mapped_operands or self.traits.scheduler == "sliced"
+
+    @property
+    def sum_registers(self) -> int:
+        return (self.m_blocks + self.traits.promoted) * self.width // 2
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each load thread and each math thread. With one math warpgroup, nobody needs to give any up."""
+        if self.groups == 1:
+            return 0, 0
+        if self.groups == 3:
+            return (80, 144) if self.thread_loads else (32, 160)
+        return (104, 200) if self.thread_loads else (24, 240) if self.sum_registers > 192 else (40, 232)
+
+    @property
+    def holds_arguments(self) -> bool:
+        """Whether a piece of each full-matrix argument fits in registers beside the sums."""
+        pieces = sum(
+            self.piece * arg.dtype.size // 8 for arg in self.traits.args if arg.rows_differ and arg.columns_differ
+        )
+        return self.m_blocks * self.width // 2 + WORKING_REGISTERS + pieces <= (self.registers[1] or MAX_REGISTERS)
+
+    @property
+    def piece(self) -> int:
+        """The columns that a warp stages at a time."""
+        return min(64, BANK_ROW // max(out.dtype.size for out in self.traits.outs))
+
+    @property
+    def staging_bytes(self) -> int:
+        return self.warps[0] * 2 * BUFFER_BYTES
+
+    @cached_property
+    def stages(self) -> int:
+        room = self.target.shared_bytes - self.staging_bytes - BARRIER_BYTES
+        return self.wanted_stages or max(3, min(MAX_STAGES, room // self.stage_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.staging_bytes + BARRIER_BYTES
+
+    @property
+    def resident_blocks(self) -> int:
+        return 1
+
+    def shared_tile(self, operand: int) -> SharedTile:
+        load = (self.traits.a, self.traits.b)[operand]
+        k_major = load.k_major or load.element.size != 2  # wgmma transposes only 16-bit types.
+        return SharedTile(load.element, k_major, self.tile[operand], self.tile[2], (1, self.traits.products)[operand])
+
+    def thread_copy(self, operand: int) -> ThreadCopy:
+        return ThreadCopy.of(
+            (self.traits.a, self.traits.b)[operand], self.shared_tile(operand), self.target.arch, self.traits.tf32
+        )
+
+
+def candidates(traits: Traits, config: Config, target: Target) -> list[Kernel]:
+    require(config.accumulator in (None, traits.sum.name), f"it sums {traits.a.source} in {traits.sum}")
+    depth = BANK_ROW // traits.a.element.size
+    shapes: list[tuple[Triple, int, bool]]
+    if config.tile:
+        shapes = [
+            (config.tile, groups, pingpong) for groups, pingpong in ((2, False), (1, False), (3, False), (2, True))
+        ]
+    elif config.instruction or config.warps == (12, 1, 1):
+        widths = [config.instruction[1]] if config.instruction else [192, 128, 64]
+        rows = ((128, 2, False), (64, 1, False), (192, 3, False), (64, 2, True))
+        shapes = [
+            ((m, width // traits.products, depth), groups, pingpong) for m, groups, pingpong in rows for width in widths
+        ]
+    else:
+        shapes = [((m, width // traits.products, depth), groups, pingpong) for m, width, groups, pingpong in TILES]
+    # Prefer the shapes that already agree with the Config, so that a refusal is about one of those.
+    shapes = [
+        s for s in shapes if config.warps in (None, (4 * s[1], 1, 1)) and config.pingpong in (None, s[2])
+    ] or shapes
+    clusters = [config.cluster] if config.cluster else CLUSTERS if traits.mapped_operands else CLUSTERS[:1]
+
+    def make(option: tuple[tuple[Triple, int, bool], tuple[int, int]]) -> Kernel:
+        (tile, groups, pingpong), cluster = option
+        pingpong = pingpong if config.pingpong is None else config.pingpong
+        kernel = WgmmaKernel(traits, target, tile, config.warps or (4 * groups, 1, 1), config.stages, cluster, pingpong)
+        require(
+            config.instruction in (None, kernel.instruction), f"its instruction for this tile is {kernel.instruction}"
+        )
+        return kernel
+
+    kernels = legal(make, itertools.product(shapes, clusters))
+    return [kernel for kernel in kernels if isinstance(kernel, WgmmaKernel) and kernel.holds_arguments] or kernels
