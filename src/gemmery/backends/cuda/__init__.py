@@ -1,0 +1,1 @@
+"""Runs kernels on an NVIDIA GPU, through the driver and NVRTC. Importing this starts no CUDA."""

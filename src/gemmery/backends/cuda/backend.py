@@ -1,0 +1,118 @@
+"""Launches a job's kernels on a stream. A repeated call rewrites only the addresses that changed."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from typing import Any
+
+from gemmery.backends.cuda.driver import Gpu, api, check
+from gemmery.backends.parameters import ParameterBlock
+from gemmery.codegen.launch import Launch, Schedule
+from gemmery.codegen.lower import lower
+from gemmery.codegen.schema import TensorMap
+from gemmery.planning.config import Config
+from gemmery.planning.target import HOPPER
+from gemmery.problem.build import Job
+
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+class CudaBackend:
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+
+    def prepare(self, job: Job, config: Config | None) -> CudaExecutable:
+        return CudaExecutable(self.gpu, lower(job, config or Config(), self.gpu.target))
+
+
+class _MapSlot:
+    """A tensor map inside a parameter block."""
+
+    def __init__(self, place: int, description: TensorMap) -> None:
+        self.description, self.place, self.address = description, place, 0
+        self.buffer, self.offset = description.address
+        self.handle = api().CUtensorMap(place)
+
+    def encode(self, address: int) -> None:
+        cuda, described = api(), self.description
+        element = "TFLOAT32" if described.rounds_to_tf32 else _MAP_TYPES[described.dtype.size]
+        swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
+        encoded = cuda.cuTensorMapEncodeTiled(
+            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            len(described.extents),
+            address,
+            [cuda.cuuint64_t(extent) for extent in described.extents],
+            [cuda.cuuint64_t(stride) for stride in described.strides],
+            [cuda.cuuint32_t(side) for side in described.box],
+            [cuda.cuuint32_t(1)] * len(described.box),
+            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        ctypes.memmove(self.place, check(encoded, f"to encode {described}").getPtr(), 128)
+
+
+class _BoundLaunch:
+    def __init__(self, gpu: Gpu, launch: Launch) -> None:
+        cuda = api()
+        self.function, self.params = gpu.function(launch.source), ParameterBlock(launch)
+        self.maps = [_MapSlot(self.params.address + at, description) for at, description in launch.params.maps]
+        self._arguments = (ctypes.c_void_p * 1)(self.params.address)
+        self.arguments = ctypes.addressof(self._arguments)
+        attributes = []
+        if gpu.target.arch >= HOPPER:
+            attributes.append(early := cuda.CUlaunchAttribute())
+            early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            early.value.programmaticStreamSerializationAllowed = 1
+        if launch.cluster > 1:
+            attributes.append(cluster := cuda.CUlaunchAttribute())
+            cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+        config = self.config = cuda.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
+        config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, attributes, len(attributes)
+
+
+class CudaExecutable:
+    def __init__(self, gpu: Gpu, schedule: Schedule) -> None:
+        self.schedule: Schedule | None = schedule
+        self.workspace_bytes = schedule.workspace_bytes
+        self._gpu, self._context, self._cuda = gpu, int(gpu.context), api()
+        self._launches = [_BoundLaunch(gpu, launch) for launch in schedule.launches]
+        self._lock = threading.Lock()  # The parameter blocks are shared by every thread that makes this call.
+        self._addresses: list[int] | None = None
+        self._stream: int | None = None
+
+    def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
+        cuda = self._cuda
+        if int(cuda.cuCtxGetCurrent()[1]) != self._context:
+            with self._gpu.current():
+                return self.run(addresses, numbers, stream)
+        with self._lock:
+            if addresses != self._addresses:
+                self._addresses = None
+                self._set_addresses(cuda, addresses)
+                self._addresses = addresses
+            for launch in self._launches:
+                launch.params.set_numbers(numbers)
+                if stream != self._stream:
+                    launch.config.hStream = stream
+            self._stream = stream
+            for launch in self._launches:
+                status = cuda.cuLaunchKernelEx(launch.config, launch.function, launch.arguments, 0)
+                if status[0]:
+                    check(status, "to launch a kernel")
+
+    def _set_addresses(self, cuda: Any, addresses: list[int]) -> None:
+        for launch in self._launches:
+            launch.params.set_addresses(addresses)
+            for slot in launch.maps:
+                address = addresses[slot.buffer] + slot.offset
+                if not slot.address:
+                    slot.encode(address)
+                elif address != slot.address:
+                    check(cuda.cuTensorMapReplaceAddress(slot.handle, address), "to move a tensor map")
+                slot.address = address

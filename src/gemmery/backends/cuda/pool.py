@@ -1,0 +1,108 @@
+"""The driver's memory pool that serves host arrays on their way through a GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from gemmery.arithmetic import round_up, whole_number
+from gemmery.backends.cuda.driver import Gpu, check
+from gemmery.errors import ConfigError, DeviceError
+
+STREAM = 2
+"""CU_STREAM_PER_THREAD: each thread's own stream, so that threads do not wait for each other."""
+_GRANULE = 32 << 20
+"""The driver grows a pool in pieces, and refuses a limit that is not a multiple of one."""
+
+
+class MemoryPool:
+    def __init__(self, gpu: Gpu, initial_bytes: int = 0, max_bytes: int | None = None) -> None:
+        self._gpu, self.initial_bytes, self.max_bytes = gpu, initial_bytes, max_bytes
+        self._requested, self._lock = 0, threading.Lock()
+        with gpu.current() as cuda:
+            properties = cuda.CUmemPoolProps()
+            properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+            properties.location.type, properties.location.id = (
+                cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE,
+                gpu.index,
+            )
+            properties.maxSize = round_up(max_bytes or 0, _GRANULE)
+            self._pool = check(cuda.cuMemPoolCreate(properties), "to make a memory pool")
+            self._destroy = cuda.cuMemPoolDestroy
+            keep = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            check(
+                cuda.cuMemPoolSetAttribute(self._pool, keep, cuda.cuuint64_t(initial_bytes)), "to size the memory pool"
+            )
+        with self.lease() as allocate:
+            allocate(initial_bytes)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_destroy"):
+            self._destroy(self._pool)
+
+    def _attribute(self, name: str) -> int:
+        with self._gpu.current() as cuda:
+            attribute = getattr(cuda.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}_MEM_CURRENT")
+            return int(check(cuda.cuMemPoolGetAttribute(self._pool, attribute), "to read the memory pool"))
+
+    @property
+    def reserved_bytes(self) -> int:
+        """What the pool holds of the GPU's memory."""
+        return self._attribute("RESERVED")
+
+    @property
+    def live_bytes(self) -> int:
+        """What running calls are using of that."""
+        return self._attribute("USED")
+
+    def __repr__(self) -> str:
+        return f"MemoryPool(reserved_bytes={self.reserved_bytes}, live_bytes={self.live_bytes}, max_bytes={self.max_bytes})"
+
+    @contextmanager
+    def lease(self) -> Iterator[Callable[[int], int]]:
+        """Binds the context, and gives an allocator whose memory is freed, and STREAM drained, on the way out."""
+        held: list[tuple[Any, int]] = []
+
+        def allocate(size: int) -> int:
+            if size == 0:
+                return 0
+            with self._lock:
+                fits = self.max_bytes is None or self._requested + size <= self.max_bytes
+                status, address = cuda.cuMemAllocFromPoolAsync(size, self._pool, STREAM) if fits else (True, 0)
+                if status:
+                    raise DeviceError(
+                        f"the GPU's memory pool cannot give {size:,} bytes more (max_bytes is {self.max_bytes}): "
+                        "raise gm.memory_pool(max_bytes=), or free GPU memory"
+                    )
+                self._requested += size
+            held.append((address, size))
+            return int(address)
+
+        with self._gpu.current() as cuda:
+            try:
+                yield allocate
+            finally:
+                for address, size in held:
+                    cuda.cuMemFreeAsync(address, STREAM)
+                    with self._lock:
+                        self._requested -= size
+                check(cuda.cuStreamSynchronize(STREAM), "while running a kernel")
+
+
+_pools: dict[Gpu, MemoryPool] = {}
+
+
+def pool_of(gpu: Gpu) -> MemoryPool:
+    if gpu not in _pools:
+        _pools[gpu] = MemoryPool(gpu)
+    return _pools[gpu]
+
+
+def resize_pool(find_gpu: Callable[[], Gpu], initial_bytes: int | None, max_bytes: int | None) -> MemoryPool:
+    initial = whole_number("initial_bytes", initial_bytes or 0, 0, ConfigError)
+    most = None if max_bytes is None else whole_number("max_bytes", max_bytes, max(initial, 1), ConfigError)
+    gpu = find_gpu()
+    _pools[gpu] = MemoryPool(gpu, initial, most)
+    return _pools[gpu]

@@ -1,0 +1,82 @@
+"""Runs host arrays on a GPU: copies them there without their gaps, launches, and copies the results back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from gemmery.backends.cuda.backend import CudaBackend
+from gemmery.backends.cuda.driver import Gpu, api, check
+from gemmery.backends.cuda.pool import STREAM, pool_of
+from gemmery.planning.config import Config
+from gemmery.problem.build import Job, build_member
+from gemmery.problem.view import View
+
+_ALIGNMENT = 256
+
+
+@lru_cache(maxsize=4096)
+def _compact(view: View) -> View:
+    """The same order of axes and the same broadcasting, with no gaps."""
+    strides, size = [0] * len(view.shape), 1
+    for axis in sorted(range(len(view.shape)), key=lambda axis: abs(view.strides[axis])):
+        if view.strides[axis]:
+            strides[axis], size = size, size * view.shape[axis]
+    return View(view.buffer, view.dtype, view.shape, tuple(strides))
+
+
+@dataclass(frozen=True)
+class StagingBackend:
+    gpu: Gpu
+
+    def prepare(self, job: Job, config: Config | None) -> StagedExecutable:
+        return StagedExecutable(self.gpu, job, config)
+
+
+class StagedExecutable:
+    workspace_bytes = 0
+
+    def __init__(self, gpu: Gpu, job: Job, config: Config | None) -> None:
+        on_gpu = Job(job.form, [build_member(job.form, tuple(map(_compact, member.views))) for member in job.members])
+        self._gpu, self.on_gpu = gpu, CudaBackend(gpu).prepare(on_gpu, config)
+        self.schedule = self.on_gpu.schedule
+        self._views = list(zip(job.views(), on_gpu.views(), strict=True))
+        self._first_output = len(self._views) - job.outputs
+        sizes = [compact.extent()[1] for _, compact in self._views] + [self.on_gpu.workspace_bytes]
+        self._offsets = [0, *np.cumsum(-(-np.array(sizes) // _ALIGNMENT) * _ALIGNMENT).tolist()]
+
+    def upload(self, addresses: list[int], allocate: Callable[[int], int]) -> list[int]:
+        """Copies the inputs, and gives the addresses that `on_gpu` takes."""
+        base = allocate(self._offsets[-1])
+        on_gpu = [base + offset for offset in self._offsets[:-1]]
+        for index in range(self._first_output):
+            self._copy(index, addresses[index], on_gpu[index], to_gpu=True)
+        return on_gpu
+
+    def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
+        with pool_of(self._gpu).lease() as allocate:
+            on_gpu = self.upload(addresses, allocate)
+            self.on_gpu.run(on_gpu, numbers, STREAM)
+            for index in range(self._first_output, len(self._views)):
+                self._copy(index, addresses[index], on_gpu[index], to_gpu=False)
+
+    def _copy(self, index: int, host: int, device: int, to_gpu: bool) -> None:
+        view, compact = self._views[index]
+        size, direct = compact.extent()[1], view.strides == compact.strides
+        if size == 0:
+            return
+        bounce = None if direct else np.empty(size, np.uint8)
+        source = host if bounce is None else bounce.ctypes.data
+        if to_gpu:
+            if not direct:
+                compact.as_numpy(source)[...] = view.as_numpy(host)
+            # Pageable memory has been read by the time this returns, so the bounce buffer may go.
+            check(api().cuMemcpyHtoDAsync(device, source, size, STREAM), "to copy to the GPU")
+        else:
+            check(api().cuMemcpyDtoHAsync(source, device, size, STREAM), "to copy from the GPU")
+            if not direct:
+                check(api().cuStreamSynchronize(STREAM), "while running a kernel")
+                view.as_numpy(host)[...] = compact.as_numpy(source)

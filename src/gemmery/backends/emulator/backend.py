@@ -1,0 +1,112 @@
+"""Launches a job's kernels on the emulator, which may touch only the job's own memory."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gemmery.backends.emulator import compiler
+from gemmery.backends.emulator.limits import check_launch, encode_map
+from gemmery.backends.parameters import ParameterBlock
+from gemmery.codegen.launch import Schedule
+from gemmery.codegen.lower import lower
+from gemmery.errors import DeviceError
+from gemmery.planning.config import Config
+from gemmery.planning.target import Target
+from gemmery.problem.build import Job
+
+_running = threading.Lock()
+"""The runtime has one set of stacks."""
+
+
+class _Launch(ctypes.Structure):
+    """Launch in native/threads.hpp."""
+
+    _fields_ = (
+        *(
+            (name, ctypes.c_uint64)
+            for name in (
+                "enter",
+                "params",
+                "regions",
+                "region_count",
+                "seed",
+                "arch",
+                "blocks",
+                "threads",
+                "cluster",
+                "shared_bytes",
+            )
+        ),
+        ("error", ctypes.c_char * 1024),
+    )
+
+
+@dataclass(frozen=True)
+class EmulatorBackend:
+    target: Target
+    seed: int
+
+    def prepare(self, job: Job, config: Config | None) -> EmulatedExecutable:
+        extents = [view.extent() for view in job.views()]
+        return EmulatedExecutable(
+            self, lower(job, config or Config(), self.target), extents, len(extents) - job.outputs
+        )
+
+
+class EmulatedExecutable:
+    def __init__(
+        self, backend: EmulatorBackend, schedule: Schedule, extents: Sequence[tuple[int, int]], first_output: int
+    ) -> None:
+        self.schedule: Schedule | None = schedule
+        self.workspace_bytes = schedule.workspace_bytes
+        self._backend, self._extents, self._first_output = (
+            backend,
+            [*extents, (0, schedule.workspace_bytes)],
+            first_output,
+        )
+        for launch in schedule.launches:
+            check_launch(launch, backend.target)
+        self._runtime = compiler.runtime()
+        self._launches = [(launch, compiler.entry_of(launch.source)) for launch in schedule.launches]
+
+    def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
+        spans = [(address + low, address + high) for address, (low, high) in zip(addresses, self._extents, strict=True)]
+        regions = np.array([*_regions(spans, False), *_regions(spans[self._first_output :], True)], dtype=np.uint64)
+        ctypes.memset(addresses[-1], 0xFF, self.workspace_bytes)
+        for launch, entry in self._launches:
+            params = ParameterBlock(launch)
+            params.set_addresses(addresses)
+            params.set_numbers(numbers)
+            for at, described in launch.params.maps:
+                encoded = encode_map(described, addresses[described.address.buffer] + described.address.offset)
+                ctypes.memmove(params.address + at, encoded, len(encoded))
+            shape = launch.blocks, launch.threads, launch.cluster, launch.shared_bytes
+            native = _Launch(
+                entry,
+                params.address,
+                regions.ctypes.data,
+                len(regions),
+                self._backend.seed,
+                self._backend.target.arch,
+                *shape,
+            )
+            with _running:
+                self._runtime.gemmery_launch(ctypes.byref(native))
+            if native.error:
+                raise DeviceError(f"{launch.source.name} on the emulator, {native.error.decode()}")
+
+
+def _regions(spans: Iterable[tuple[int, int]], writable: bool) -> list[list[int]]:
+    """Sorted, with those that overlap joined."""
+    regions: list[list[int]] = []
+    for begin, end in sorted(span for span in spans if span[0] < span[1]):
+        if regions and begin < regions[-1][1]:
+            regions[-1][1] = max(regions[-1][1], end)
+        else:
+            regions.append([begin, end, writable])
+    return regions

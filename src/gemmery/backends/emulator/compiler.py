@@ -1,0 +1,95 @@
+"""Builds kernels, and the runtime that runs them, with the host's C++ compiler."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import platform
+import shlex
+import subprocess
+import tempfile
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+
+from gemmery.backends.cache import binary_of
+from gemmery.codegen.source import Source
+from gemmery.errors import DeviceError
+
+_OPTIONS = ("-std=c++17", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing", "-w")
+_RUNTIME = (
+    "machine.hpp",
+    "fiber.hpp",
+    "threads.hpp",
+    "memory.hpp",
+    "barriers.hpp",
+    "copies.hpp",
+    "formats.hpp",
+    "tensor_cores.hpp",
+    "runtime.cpp",
+)
+
+
+@cache
+def _native(*names: str) -> str:
+    return "\n".join(files(__package__).joinpath("native", name).read_text(encoding="utf-8") for name in names)
+
+
+def _command() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+
+
+@cache
+def _version(command: tuple[str, ...]) -> str:
+    try:
+        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout.partition(
+            "\n"
+        )[0]
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise DeviceError(
+            f"the emulator needs a C++ compiler, and {shlex.join(command)} does not run: install g++ or clang "
+            "(apt install g++, dnf install gcc-c++, xcode-select --install), or name yours in CXX"
+        ) from error
+
+
+def version() -> str:
+    return _version(_command())
+
+
+def _build(text: str, optimisation: str) -> ctypes.CDLL:
+    def compile_text(text: str) -> bytes:
+        with tempfile.TemporaryDirectory() as directory:
+            source, library = Path(directory, "kernel.cpp"), Path(directory, "kernel.so")
+            source.write_text(text, encoding="utf-8")
+            done = subprocess.run(
+                [*_command(), *_OPTIONS, optimisation, source, "-o", library],
+                capture_output=True,
+                text=True,
+                check=False,
+            )
+            if done.returncode:
+                raise DeviceError(f"{version()} could not compile a kernel for the emulator:\n{done.stderr[:4000]}")
+            return library.read_bytes()
+
+    return _load(
+        binary_of(text, f"{version()} {platform.system()} {platform.machine()} {_OPTIONS} {optimisation}", compile_text)
+    )
+
+
+@cache
+def _load(binary: bytes) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as directory:
+        library = Path(directory, "kernel.so")
+        library.write_bytes(binary)
+        return ctypes.CDLL(str(library))
+
+
+@cache
+def runtime() -> ctypes.CDLL:
+    return _build(_native(*_RUNTIME), "-O3")
+
+
+def entry_of(source: Source) -> int:
+    """The address of the function that each emulated thread runs."""
+    library = _build(source.text(_native("machine.hpp", "ptx.hpp")), "-O1")
+    return ctypes.cast(library.gemmery_enter, ctypes.c_void_p).value or 0

@@ -1,0 +1,53 @@
+// mbarriers. A phase ends when every expected thread has arrived and every expected byte has landed.
+
+class Barriers : public Memory {
+ protected:
+  struct Barrier {
+    int count, pending;
+    i64 bytes;
+    u32 phase;
+    Waiters waiters;
+  };
+
+  using Memory::Memory;
+
+  Barrier& barrier_in(u32 rank, u32 address) {
+    shared_in(rank, address, 8, 8);
+    const auto found = barriers.find({rank, address});
+    if (found == barriers.end()) fail("mbarrier 0x%x of block %u was never initialised", address, first_block + rank);
+    return found->second;
+  }
+
+  void update(u32 rank, u32 address, int arrivals, i64 bytes) {
+    Barrier& barrier = barrier_in(rank, address);
+    barrier.pending -= arrivals;
+    barrier.bytes += bytes;
+    if (barrier.pending < 0)
+      fail("mbarrier 0x%x of block %u gets more than %d arrivals in one phase", address, first_block + rank,
+           barrier.count);
+    if (barrier.pending || barrier.bytes) return;
+    barrier.pending = barrier.count;
+    barrier.phase ^= 1;
+    wake(barrier.waiters);
+  }
+
+ public:
+  void barrier_init(u32 address, u32 count) override {
+    require_arch(90, "an mbarrier with a byte count");
+    shared_in(current->rank, address, 8, 8);
+    barriers[{current->rank, address}] = {int(count), int(count), 0, 0, {}};
+  }
+
+  void arrive(u32 address, int rank, u32 expected_bytes) override {
+    update(rank < 0 ? current->rank : rank, address, 1, expected_bytes);
+  }
+
+  // As on the hardware, a thread that looks only after two phases have ended misses both.
+  void wait(u32 address, u32 parity) override {
+    Barrier& barrier = barrier_in(current->rank, address);
+    while (barrier.phase == parity) sleep(barrier.waiters, "mbarrier", address);
+  }
+
+ private:
+  std::map<std::pair<u32, u32>, Barrier> barriers;
+};

@@ -1,0 +1,123 @@
+// The host's twin of kernels/ptx.cuh, which explains each function.
+
+static Machine* machine;
+
+#define KERNEL(Params)                                                  \
+  static void run_kernel(const Params& params);                         \
+  extern "C" void gemmery_enter(Machine* running, const void* params) { \
+    machine = running;                                                  \
+    run_kernel(*static_cast<const Params*>(params));                    \
+  }                                                                     \
+  static void run_kernel(const Params& params)
+
+namespace ptx {
+
+inline u32 thread() { return machine->thread; }
+inline u32 block() { return machine->block; }
+inline u32 blocks() { return machine->blocks; }
+
+inline void sync_warp() { machine->sync_warp(); }
+inline void sync_block() { machine->sync_named(0, 0); }
+inline void sync_named(u32 name, u32 threads) { machine->sync_named(name, threads); }
+template <bool ORDERED = true> void sync_cluster() { machine->sync_cluster(); }
+inline u32 shuffle(u32 value, u32 lane) { return machine->shuffle(value, lane); }
+inline u32 ballot(bool vote) { return machine->ballot(vote); }
+inline int count_bits(u32 bits) { return __builtin_popcount(bits); }
+inline bool elect() {
+  sync_warp();
+  return thread() % WARP == 0;
+}
+
+template <int COUNT> void release_registers() { machine->require_arch(90, "setmaxnreg"); }
+template <int COUNT> void claim_registers() { machine->require_arch(90, "setmaxnreg"); }
+inline void await_previous_kernel() { machine->await_previous_kernel(); }
+
+inline u32 shared_base() { return Machine::SHARED_BASE; }
+
+template <class T> T read(const void* place) {
+  T value;
+  __builtin_memcpy(&value, place, sizeof(T));
+  return value;
+}
+template <class T> const T* global_pointer(u64 address) {
+  return static_cast<const T*>(machine->global(address, sizeof(T), alignof(T), false));
+}
+template <class T> T load_global(u64 address) {
+  return read<T>(machine->global(address, sizeof(T), alignof(T), false));
+}
+template <class T> T load_shared(u32 address) {
+  return read<T>(machine->shared(address, sizeof(T), alignof(T), false));
+}
+template <class T> void store_global(u64 address, const T& value) {
+  __builtin_memcpy(machine->global(address, sizeof(T), alignof(T), true), &value, sizeof(T));
+}
+template <class T> void store_shared(u32 address, const T& value) {
+  __builtin_memcpy(machine->shared(address, sizeof(T), alignof(T), true), &value, sizeof(T));
+}
+inline u32 load_remote(u32 address, u32 rank) { return machine->load_remote(address, rank); }
+// Fibers switch only inside the machine's waits, so nothing can come between the two accesses.
+inline u32 atomic_add(u64 address, u32 value) {
+  const u32 before = load_global<u32>(address);
+  store_global(address, before + value);
+  return before;
+}
+inline void prefetch(u64 address) { machine->global(address, 1, 1, false); }
+
+template <int N, bool TRANSPOSE> Vector<u32, N> load_matrices(u32 row) {
+  Vector<u32, N> registers;
+  machine->move_matrices(row, N, TRANSPOSE, false, registers.at);
+  return registers;
+}
+template <int N> void store_matrices(u32 row, Vector<u32, N> registers) {
+  machine->move_matrices(row, N, false, true, registers.at);
+}
+
+template <int BYTES> void copy_async(u32 to, u64 from, u32 valid) { machine->copy_async(to, from, BYTES, valid); }
+inline void commit_copies() { machine->commit_copies(); }
+template <int PENDING> void wait_copies() { machine->wait_copies(PENDING); }
+
+inline void barrier_init(u32 barrier, u32 count) { machine->barrier_init(barrier, count); }
+inline void publish_barriers() {}
+inline void arrive(u32 barrier) { machine->arrive(barrier, -1, 0); }
+inline void arrive_expecting(u32 barrier, u32 bytes) { machine->arrive(barrier, -1, bytes); }
+inline void arrive_at(u32 barrier, u32 rank) { machine->arrive(barrier, rank, 0); }
+inline void track_copies(u32 barrier) { machine->track_copies(barrier); }
+inline void wait(u32 barrier, u32 parity) { machine->wait(barrier, parity); }
+
+inline void fence_async() { machine->fence_async(); }
+inline void prefetch_map(const TensorMap&) {}
+template <int RANK> void load_box(u32 box, const TensorMap& map, const Vector<int, RANK>& at, u32 barrier) {
+  machine->load_box(box, &map, at.at, RANK, barrier, 0);
+}
+template <int RANK>
+void multicast_box(u32 box, const TensorMap& map, const Vector<int, RANK>& at, u32 barrier, u16 mask) {
+  machine->load_box(box, &map, at.at, RANK, barrier, mask);
+}
+template <int RANK> void store_box(u32 box, const TensorMap& map, const Vector<int, RANK>& at) {
+  machine->store_box(box, &map, at.at, RANK);
+}
+inline void commit_stores() { machine->commit_stores(); }
+template <int PENDING> void wait_stores() { machine->wait_stores(PENDING); }
+
+#ifdef MMA_NAME
+template <class D, class A, class B> void mma(D& d, const A& a, const B& b) { machine->mma(MMA_NAME, &d, &a, &b); }
+template <class D> void wgmma(D& d, u64 a, u64 b, u32 accumulate) {
+  machine->wgmma(MMA_NAME, MMA_OPERANDS, &d, a, b, accumulate);
+}
+#endif
+inline void wgmma_fence() {}
+inline void wgmma_commit() { machine->wgmma_commit(); }
+template <int PENDING> void wgmma_wait() { machine->wgmma_wait(PENDING); }
+template <class T> void pin(T&) {}
+
+inline float f16_to_float(u16 bits) { return machine->from_f16(bits); }
+inline u32 to_f16_pair(float low, float high) {
+  return machine->to_half(low, 10) | u32(machine->to_half(high, 10)) << 16;
+}
+inline u32 to_bf16_pair(float low, float high) {
+  return machine->to_half(low, 7) | u32(machine->to_half(high, 7)) << 16;
+}
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1 / x; }
+
+}  // namespace ptx

@@ -1,0 +1,201 @@
+"""Runs a call. The first with a given Form and layouts is planned and compiled, and the rest look it up."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+from gemmery import frameworks
+from gemmery.arithmetic import round_up
+from gemmery.backends import cache
+from gemmery.backends.base import Backend
+from gemmery.backends.cuda.backend import CudaBackend
+from gemmery.backends.cuda.driver import gpu
+from gemmery.call import Call
+from gemmery.devices import host_backend
+from gemmery.errors import DeviceError, DTypeError, GemmError, ShapeError
+from gemmery.frameworks.base import Framework, Layout
+from gemmery.problem.build import Job, Member, build_member
+from gemmery.problem.dtypes import I8, DType, dtype_of
+from gemmery.problem.form import Form
+from gemmery.problem.geometry import check_ends
+from gemmery.problem.overlap import Overlaps
+from gemmery.problem.problem import Problem
+from gemmery.problem.view import View, packed_strides
+
+REMEMBERED_ARRAYS = 16384
+"""Prepared calls are forgotten, the oldest first, once they describe more arrays than this."""
+_CUT_ALIGNMENT = 128
+
+
+@lru_cache(maxsize=16384)
+def _member(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> Member:
+    views = []
+    for buffer, (role, (dtype, shape, strides, misalignment, _)) in enumerate(zip(form.roles(), layouts, strict=False)):
+        element = dtype_of(dtype, role)
+        unit = element.size if framework.strides_in_bytes else 1
+        if 0 not in shape and (
+            misalignment % element.size or any(s % unit for s, n in zip(strides, shape, strict=True) if n > 1)
+        ):
+            raise ShapeError(f"{role} is not aligned to its own elements: pass a copy")
+        views.append(View.of(buffer, element, shape, tuple(stride // unit for stride in strides), misalignment))
+    return build_member(form, tuple(views))
+
+
+def _job(call: Call, framework: Framework, layouts: Sequence[Layout]) -> Job:
+    members = []
+    for index in range(call.members):
+        try:
+            members.append(_member(call.form, framework, tuple(layouts[index :: call.members])))
+            if (types := [v.dtype for v in members[-1].views]) != (first := [v.dtype for v in members[0].views]):
+                raise DTypeError(
+                    f"its arrays are {types}, but those of problem 0 are {first}: a group shares its types"
+                )
+        except GemmError as error:
+            if call.form.product != "grouped_matmul":
+                raise
+            raise type(error)(f"problem {index}: {error}") from None
+    return Job(call.form, members)
+
+
+def job_of(call: Call) -> Job:
+    """Validates a call, and plans nothing."""
+    framework = frameworks.framework_of(call.inputs[0])
+    return _job(call, framework, framework.inspect(call.inputs + (call.outs or []), len(call.inputs))[0])
+
+
+class Prepared:
+    """Everything about a call but its addresses and numbers. It holds no array."""
+
+    def __init__(self, call: Call, framework: Framework, layouts: Sequence[Layout]) -> None:
+        self.framework, self.job = framework, _job(call, framework, layouts)
+        devices = {layout[-1] for layout in layouts}
+        if len(devices) > 1:
+            raise DeviceError(
+                f"the arrays are on different devices ({', '.join(sorted(map(str, devices)))}): move them to one"
+            )
+        self.gpu_index = framework.gpu_index(devices.pop())
+        backend: Backend = host_backend.get() if self.gpu_index is None else CudaBackend(gpu(self.gpu_index))
+        self.executable = backend.prepare(self.job, call.config)
+        self.kernels = len(self.executable.schedule.launches) if self.executable.schedule else 0
+        self.weight = len(layouts)
+        problem = self.job.members[0].problem
+        self._ragged_on_host = (
+            problem if isinstance(problem, Problem) and problem.ends and self.gpu_index is None else None
+        )
+        self._results = [] if self.job.grouped else [(view.shape, view.dtype) for view in self.job.members[0].outs]
+
+    @cached_property
+    def _overlaps(self) -> Overlaps:
+        views, count = self.job.views(), len(self.job.members)
+        twins = [
+            (i + count * source, i + count * target)
+            for i, member in enumerate(self.job.members)
+            for source, target in member.twins()
+        ]
+        return Overlaps(views, len(views) - self.job.outputs, twins)
+
+    @cached_property
+    def _cuts(self) -> list[tuple[DType, int, list[tuple[tuple[int, ...], tuple[int, ...], int]], list[int]]]:
+        """A group's results are cut from one allocation for each output: its type, size, pieces and their byte offsets."""
+        cuts = []
+        for column in zip(*(member.outs for member in self.job.members), strict=True):
+            dtype, size, pieces = column[0].dtype, 0, []
+            for view in column:
+                pieces.append((view.shape, packed_strides(view.shape), size))
+                size += round_up(math.prod(view.shape), _CUT_ALIGNMENT // dtype.size)
+            cuts.append((dtype, size, pieces, [offset * dtype.size for _, _, offset in pieces]))
+        return cuts
+
+    def run(self, call: Call, arrays: list[Any], addresses: list[int]) -> list[Any]:
+        framework, like, outs = self.framework, arrays[0], call.outs
+        if self._ragged_on_host:
+            check_ends(self._ragged_on_host, addresses)
+        if outs is not None:
+            if self._overlaps.clobber_inputs(addresses):
+                return self._run_aside(call, outs)
+        elif self._results:
+            outs = []
+            for shape, dtype in self._results:
+                out, address = framework.empty(like, shape, dtype)
+                outs.append(out)
+                addresses.append(address)
+        else:
+            outs = []
+            for dtype, size, pieces, offsets in self._cuts:
+                flat, address = framework.empty(like, (size,), dtype)
+                outs += framework.cut(flat, pieces)
+                addresses += [address + offset for offset in offsets]
+        executable = self.executable
+        # The allocator reuses the workspace only for later work on this stream.
+        _workspace, address = (
+            framework.empty(like, (executable.workspace_bytes,), I8) if executable.workspace_bytes else (None, 0)
+        )
+        addresses.append(address)
+        executable.run(addresses, call.numbers, 0 if self.gpu_index is None else framework.stream(self.gpu_index))
+        if call.outs is not None:
+            framework.written(outs)
+        return outs
+
+    def _run_aside(self, call: Call, outs: list[Any]) -> list[Any]:
+        """Where an output overlaps an input, computes into fresh memory and then copies."""
+        out_dtypes = tuple(view.dtype for view in self.job.members[0].outs)
+        aside = call._replace(form=call.form._replace(out_dtypes=out_dtypes), outs=None)
+        prepared, arrays, addresses = look_up(aside)
+        for out, result in zip(outs, prepared.run(aside, arrays, addresses), strict=True):
+            self.framework.assign(out, result)
+        return outs
+
+
+class _Remembered(dict[Any, Prepared]):
+    def __init__(self) -> None:
+        self._weight, self._lock = 0, threading.Lock()
+
+    def remember(self, key: Any, prepared: Prepared) -> None:
+        with self._lock:
+            # One large group may exceed the limit by itself, and must not push out the few that alternate with it.
+            while self._weight > max(REMEMBERED_ARRAYS, 4 * prepared.weight) and self:
+                self._weight -= self.pop(next(iter(self))).weight
+            if self.setdefault(key, prepared) is prepared:
+                self._weight += prepared.weight
+
+    def forget(self) -> None:
+        with self._lock:
+            self.clear()
+            self._weight = 0
+
+
+remembered = _Remembered()
+
+
+def look_up(call: Call) -> tuple[Prepared, list[Any], list[int]]:
+    """The prepared call, its arrays and their addresses."""
+    inputs = call.inputs
+    arrays = inputs if call.outs is None else inputs + call.outs
+    framework = frameworks.by_type.get(type(inputs[0])) or frameworks.framework_of(inputs[0])
+    layouts, addresses = framework.inspect(arrays, len(inputs))
+    key = call.form, call.config, host_backend.get(), framework, *layouts
+    prepared = remembered.get(key)
+    if prepared is None:
+        prepared = Prepared(call, framework, layouts)
+        remembered.remember(key, prepared)
+    else:
+        cache.reuses[0] += prepared.kernels
+    return prepared, arrays, addresses
+
+
+def execute(call: Call) -> Any:
+    if not call.members:
+        return []
+    prepared, arrays, addresses = look_up(call)
+    return shaped(call, prepared.run(call, arrays, addresses))
+
+
+def shaped(call: Call, outs: list[Any]) -> Any:
+    """The results as the caller expects them."""
+    if call.form.product != "grouped_matmul":
+        return tuple(outs) if call.several else outs[0]
+    return [tuple(outs[index :: call.members]) for index in range(call.members)] if call.several else outs

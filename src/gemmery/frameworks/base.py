@@ -1,0 +1,46 @@
+"""What gemmery needs of an array library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn, Protocol
+
+from gemmery.errors import DeviceError, DTypeError
+from gemmery.problem.dtypes import DType
+
+Layout = tuple[Any, tuple[int, ...], tuple[int, ...], int, Any]
+"""An array's dtype, shape, strides, address modulo 16, and device, as its library gives them. A cache key."""
+
+
+class Framework(Protocol):
+    name: str
+    strides_in_bytes: bool
+
+    def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
+        """Layouts and addresses. An input that cannot be read as it lies is replaced, in `arrays`, by a copy."""
+
+    def gpu_index(self, device: Any) -> int | None:
+        """None for the host."""
+
+    def stream(self, gpu_index: int) -> int: ...
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        """A packed array on the device of `like`, and its address, which is a multiple of 16."""
+
+    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        """Views of `flat`, each given by its shape, strides and offset in elements."""
+
+    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        """A view of a one-dimensional array, with strides that count its elements."""
+
+    def assign(self, out: Any, values: Any) -> None: ...
+
+    def written(self, outs: list[Any]) -> None:
+        """Tells the library that the caller's arrays have changed."""
+
+
+def refuse_foreign(array: object, framework: str) -> NoReturn:
+    kind = f"{type(array).__module__}.{type(array).__name__}".removeprefix("builtins.")
+    if kind in ("numpy.ndarray", "torch.Tensor", "cupy.ndarray"):
+        raise DeviceError(f"a {kind} is mixed with {framework} arrays: give all arrays from one library, on one device")
+    raise DTypeError(f"expected a plain {framework} array, like the first operand, not {kind}")

@@ -1,0 +1,58 @@
+"""CuPy arrays, on CuPy's current stream and from its memory pool."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import cupy
+
+from gemmery.errors import DTypeError
+from gemmery.frameworks.base import Framework, Layout, refuse_foreign
+from gemmery.problem.dtypes import DType
+
+
+class CuPyAdapter:
+    name = "CuPy"
+    strides_in_bytes = True
+
+    def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
+        layouts: list[Layout] = []
+        addresses = []
+        for array in arrays:
+            if type(array) is not cupy.ndarray:
+                refuse_foreign(array, self.name)
+            memory = array.data
+            addresses.append(memory.ptr)
+            layouts.append((array.dtype, array.shape, array.strides, memory.ptr & 15, memory.device_id))
+        return layouts, addresses
+
+    def gpu_index(self, device: Any) -> int | None:
+        return int(device)
+
+    def stream(self, gpu_index: int) -> int:
+        return int(cupy.cuda.get_current_stream(gpu_index).ptr)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        with like.device:
+            try:
+                array = cupy.empty(shape, dtype.numpy)
+            except ValueError as error:
+                raise DTypeError(f"CuPy cannot make an array of {dtype} ({error}): choose another out_dtype") from error
+        return array, array.data.ptr
+
+    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        return [cupy.ndarray(shape, flat.dtype, flat.data + offset * flat.itemsize) for shape, _, offset in pieces]
+
+    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return cupy.lib.stride_tricks.as_strided(flat, shape, [stride * flat.strides[0] for stride in strides])
+
+    def assign(self, out: Any, values: Any) -> None:
+        with out.device:
+            out[...] = values
+
+    def written(self, outs: list[Any]) -> None:
+        pass
+
+
+ADAPTER: Framework = CuPyAdapter()

@@ -1,0 +1,81 @@
+"""PyTorch tensors, on the CPU or on a CUDA device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
+from gemmery.frameworks.base import Framework, Layout, refuse_foreign
+from gemmery.problem.dtypes import ALL_TYPES, DType
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
+
+
+class TorchAdapter:
+    name = "PyTorch"
+    strides_in_bytes = False
+
+    def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
+        layouts: list[Layout] = []
+        addresses: list[int] = []
+        forward_mode = forward_ad._current_level >= 0
+        try:
+            for tensor in arrays:
+                if type(tensor) not in _PLAIN or tensor.requires_grad or forward_mode or tensor.is_neg():
+                    tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
+                address = tensor.data_ptr()
+                addresses.append(address)
+                layouts.append((tensor.dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
+        except RuntimeError as error:
+            if isinstance(error, DeviceError):
+                raise
+            raise DTypeError(
+                f"a tensor is not an ordinary strided one ({error}): convert it, as with to_dense()"
+            ) from error
+        return layouts, addresses
+
+    def _unusual(self, tensor: Any, is_output: bool) -> Any:
+        if type(tensor) not in _PLAIN:
+            refuse_foreign(tensor, self.name)
+        if (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ConfigError(
+                "a tensor needs a gradient, which gemmery cannot give: call it under torch.no_grad(), or detach()"
+            )
+        if is_output and tensor.is_neg():
+            raise ShapeError("out is a lazily negated view: pass an ordinary tensor")
+        return tensor.resolve_neg()
+
+    def gpu_index(self, device: Any) -> int | None:
+        if device.type == "cpu":
+            return None
+        if device.type != "cuda" or torch.version.cuda is None:
+            raise DeviceError(f"tensors on {device} are not supported: move them to an NVIDIA GPU or to the CPU")
+        return int(device.index)
+
+    def stream(self, gpu_index: int) -> int:
+        return torch._C._cuda_getCurrentRawStream(gpu_index)
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
+        tensor = like.new_empty(shape, dtype=_DTYPES[dtype])
+        return tensor, tensor.data_ptr()
+
+    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        view = flat.as_strided
+        return [view(*piece) for piece in pieces]
+
+    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return flat.as_strided(shape, [stride * flat.stride(0) for stride in strides])
+
+    def assign(self, out: Any, values: Any) -> None:
+        out.copy_(values)
+
+    def written(self, outs: list[Any]) -> None:
+        torch.autograd.graph.increment_version(outs)
+
+
+ADAPTER: Framework = TorchAdapter()

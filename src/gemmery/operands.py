@@ -1,0 +1,52 @@
+"""Operands that are more than an array."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+def _transposed(array: Any) -> Any:
+    return array.swapaxes(-1, -2) if getattr(array, "ndim", 0) >= 2 else array
+
+
+@dataclass(frozen=True, eq=False)
+class Scaled:
+    """values × scale. The scale is a scalar, or has the values' rank.
+
+    Along M or N it has one entry, one for each element, or one for each 128. Along K it has one
+    entry, or one for each 128. The last block may be partial.
+    """
+
+    values: Any
+    scale: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    @property
+    def mT(self) -> Scaled:  # noqa: N802
+        """With the last two axes of both exchanged."""
+        return Scaled(_transposed(self.values), _transposed(self.scale))
+
+    T = mT
+
+
+@dataclass(frozen=True, eq=False)
+class Mapped:
+    """An element-wise function of an array, rounded to the array's type."""
+
+    values: Any
+    function: Callable[[Any], Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
+    @property
+    def mT(self) -> Mapped:  # noqa: N802
+        return Mapped(_transposed(self.values), self.function)
+
+    T = mT

@@ -1,0 +1,46 @@
+"""Makes a Scaled operand from a wider array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmery.call import Call
+from gemmery.dispatch import execute
+from gemmery.epilogue.trace import NUMBER_TYPES
+from gemmery.errors import ConfigError, ShapeError
+from gemmery.frameworks import framework_of
+from gemmery.operands import Scaled
+from gemmery.problem.form import Form, OperandForm
+
+
+def quantize(
+    x: Any, dtype: Any = "float8_e4m3fn", *, block: tuple[int | None, int | None] | None = None, scale: Any = None
+) -> Scaled:
+    """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
+
+    `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
+    Without it, all of x shares one. A scale maps its block's largest finite magnitude to the type's
+    largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an f32 array of any
+    grain, is used as it is, and values past the type's range saturate.
+    """
+    if block is not None and scale is not None:
+        raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
+    if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
+        raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
+    is_number = isinstance(scale, NUMBER_TYPES)
+    if is_number and not 0 < abs(scale) < float("inf"):
+        raise ConfigError(f"scale must be finite and not 0, not {scale}")
+    inputs = [x] if scale is None or is_number else [x, scale]
+    ((_, shape, strides, _, _), *_), _ = framework_of(x).inspect(inputs, len(inputs))
+    if len(shape) >= 2 and min(shape[-2:]) > 1 and abs(strides[-2]) < abs(strides[-1]):
+        turned = Scaled(inputs[0], scale).mT
+        return quantize(turned.values, dtype, block=block and (block[1], block[0]), scale=turned.scale).mT
+    form = Form(
+        "quantize",
+        (OperandForm(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
+        numbers=1,
+        out_dtypes=(dtype, "float32") if scale is None else (dtype,),
+        block=block and tuple(block),
+    )
+    values, *found = execute(Call(form, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
+    return Scaled(values, found[0] if found else scale)
