@@ -1,0 +1,3 @@
+from gemmery.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Workloads, their peers, and the method that times them."""
