@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from harness import NO_GPU, Backend
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+CUDA = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["cpu", "emulator", CUDA])
+def backend(request):
+    return Backend(request.param)
+
+
+@pytest.fixture(params=["emulator", CUDA])
+def kernels(request):
+    """The back ends that run kernels."""
+    return Backend(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if NO_GPU and item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason=NO_GPU))

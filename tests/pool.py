@@ -1,0 +1,113 @@
+"""The fixed pool of kernel configurations. CI runs POOL, and a GPU runs EVERY_DEFAULT as well."""
+
+from dataclasses import dataclass, field
+
+from harness import LAYOUTS, guarded, integers
+
+import gemmery as gm
+from gemmery.planning import wgmma
+
+
+@dataclass
+class Case:
+    dtype: str
+    layout: str
+    fields: dict
+    arch: str = "sm_90"
+    out: str | None = None
+    out_order: str = "t"
+    aligned: bool = True
+    b_dtype: str | None = None
+    keywords: dict = field(default_factory=dict)
+
+    def __str__(self):
+        parts = [
+            self.arch,
+            self.dtype,
+            self.b_dtype,
+            self.layout + self.out_order,
+            self.out,
+            not self.aligned and "odd",
+        ]
+        parts += [f"{key}={value}".replace(" ", "") for key, value in (self.fields | self.keywords).items()]
+        return "-".join(part for part in parts if part)
+
+    def call(self, rng, m, n, k, batch=()):
+        """The operands and the keywords."""
+        options = {"align": True} if self.aligned else {"pad": 1, "shift": 1}
+        a = integers(rng, (*batch, m, k), self.dtype, self.layout[0], **options)
+        b = integers(rng, (*batch, k, n), self.b_dtype or self.dtype, self.layout[1], **options)
+        default = {"i8": "i32"}.get(self.dtype, "bf16" if self.dtype.startswith("e") else self.dtype)
+        out = guarded((*batch, m, n), self.out or default, self.out_order, **options)
+        return (a, b), {"out": out, "config": gm.Config(**{"split_k": 1} | self.fields), **self.keywords}
+
+
+def hopper(m, n, k=64, cluster=(1, 1), pingpong=False, **more):
+    return {"mainloop": "wgmma", "tile": (m, n, k), "cluster": cluster, "pingpong": pingpong, **more}
+
+
+def mma(tile, warps, **more):
+    return {"mainloop": "mma", "tile": tile, "warps": warps, **more}
+
+
+def simt(tile, warps, **more):
+    return {"mainloop": "simt", "tile": tile, "warps": warps, **more}
+
+
+TF32 = {"precision": "tf32"}
+VOLTA = {"instruction": (8, 8, 4), "accumulator": "float16", "tile": (64, 64, 32), "warps": (1, 1, 1), "stages": 2}
+
+POOL = [
+    *(Case("bf16", layout, hopper(128, 256, cluster=(2, 1))) for layout in LAYOUTS),
+    *(Case("f16", layout, hopper(128, 208, cluster=(1, 2))) for layout in ("tn", "nt")),
+    Case("f16", "tt", hopper(256, 192, cluster=(2, 2))),
+    Case("f16", "nn", hopper(64, 104), out="f32"),
+    Case("f16", "tn", hopper(192, 128, 128, stages=2)),
+    Case("bf16", "tt", hopper(128, 208, cluster=(2, 1), pingpong=True)),
+    Case("bf16", "tn", hopper(64, 64, pingpong=True, stages=3), out="f64"),
+    Case("bf16", "tn", hopper(64, 8)),
+    Case("bf16", "tt", hopper(256, 128, cluster=(1, 2)), out_order="n"),
+    Case("f16", "tn", hopper(128, 104), out_order="n"),
+    *(Case("bf16", layout, hopper(128, 256, cluster=(2, 1)), aligned=False) for layout in ("tn", "nt")),
+    Case("f16", "tn", hopper(128, 128, cluster=(2, 1), split_k=3)),
+    Case("f16", "tt", hopper(64, 128, pingpong=True, split_k="stream"), aligned=False),
+    *(Case("f32", layout, hopper(128, 256, 32, cluster=(2, 1)), keywords=TF32) for layout in ("tn", "nt")),
+    *(Case("i8", layout, hopper(128, 128, 128)) for layout in ("tn", "nt")),
+    Case("i8", "tn", hopper(64, 64, 128, split_k=2)),
+    Case("e4m3", "tn", hopper(256, 128, 128, cluster=(1, 2))),
+    Case("e4m3", "tt", hopper(128, 192, 128), b_dtype="e5m2", out="f32"),
+    Case("e5m2", "tn", hopper(128, 256, 128), keywords={"precision": "fast_accumulate"}),
+    Case("e4m3fnuz", "tn", hopper(128, 128), b_dtype="e5m2fnuz"),
+    Case("bf16", "tn", hopper(128, 128), b_dtype="e4m3"),
+    *(Case("f16", layout, mma((128, 128, 32), (2, 2, 1), stages=3), "sm_80") for layout in LAYOUTS),
+    Case("f16", "nn", mma((128, 128, 32), (2, 2, 1), instruction=(16, 8, 16), stages=3), out="f32", out_order="n"),
+    Case("bf16", "tn", mma((128, 256, 64), (2, 4, 1))),
+    *(Case("bf16", layout, mma((64, 64, 64), (2, 2, 1)), "sm_80", aligned=False) for layout in ("tn", "nt")),
+    Case("f16", "tt", mma((96, 96, 64), (2, 2, 2)), "sm_89"),
+    Case("f16", "tn", mma((64, 64, 32), (2, 2, 1), accumulator="f16", split_k=2), "sm_80"),
+    *(Case("f16", layout, mma((128, 64, 32), (2, 2, 1), instruction=(16, 8, 8)), "sm_75") for layout in ("tn", "nt")),
+    *(Case("f16", layout, VOLTA, "sm_70") for layout in LAYOUTS),
+    Case("f16", "tt", mma((64, 64, 32), (2, 2, 1), instruction=(8, 8, 4)), "sm_70"),
+    *(Case("f32", layout, mma((128, 64, 32), (2, 2, 1)), "sm_80", keywords=TF32) for layout in ("tn", "nt")),
+    *(Case("i8", layout, mma((64, 64, 128), (2, 2, 1)), "sm_80") for layout in ("tn", "nt")),
+    Case("e5m2", "tt", mma((64, 64, 64), (2, 2, 1)), "sm_120"),
+    Case("f16", "tn", mma((16, 32, 128), (1, 4, 1)), "sm_100", b_dtype="e4m3fnuz"),
+    Case("f64", "tt", mma((64, 64, 16), (2, 2, 1), instruction=(8, 8, 4), stages=4), "sm_80", out_order="n"),
+    Case("f64", "tn", mma((128, 128, 16), (2, 4, 1), instruction=(16, 8, 4))),
+    Case("f64", "nt", mma((64, 64, 16), (2, 2, 1), instruction=(16, 8, 8), split_k="stream"), aligned=False),
+    Case("f64", "nn", mma((32, 64, 32), (2, 2, 1), instruction=(16, 8, 16))),
+    Case("f32", "tt", simt((128, 64, 8), (2, 2, 1), instruction=(1, 1, 1), stages=4)),
+    Case("f32", "tn", simt((128, 256, 16), (2, 4, 1))),
+    Case("f32", "nt", simt((64, 64, 16), (2, 2, 1), split_k=2), "sm_70", aligned=False),
+    Case("f64", "nn", simt((32, 32, 8), (2, 1, 1)), "sm_75"),
+    Case("bf16", "tt", simt((64, 64, 16), (2, 2, 1)), "sm_70"),
+    Case("i8", "tn", simt((16, 32, 8), (2, 2, 2)), "sm_75"),
+]
+
+EVERY_DEFAULT = [
+    Case("bf16", layout, hopper(m, n, cluster=cluster, pingpong=pingpong))
+    for layout in LAYOUTS
+    for m, n, _, pingpong in wgmma.TILES
+    for cluster in wgmma.CLUSTERS
+    if n % (8 * cluster[0]) == 0
+]

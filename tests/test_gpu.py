@@ -1,0 +1,206 @@
+"""What only a GPU can show: streams, graphs, threads, pools and sizes past 32 bits."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from harness import assert_exact, assert_guards_intact, guarded, integers, wide
+
+import gemmery as gm
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.gpu
+
+
+def whole(*shape, dtype=torch.float16, limit=2):
+    return torch.randint(-limit, limit + 1, shape, device="cuda", dtype=torch.int8).to(dtype)
+
+
+def exact(a, b):
+    return (a.double() @ b.double()).to(a.dtype)
+
+
+def captured(function):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = function()
+    return graph, result
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(512, 512, 512), (333, 555, 777), (16, 16, 65536)])
+def test_a_graph_follows_its_operands_even_if_it_captured_the_compile(m, n, k, tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMERY_CACHE_DIR", str(tmp_path))
+    a, b = whole(m, k), whole(k, n)
+    graph, result = captured(lambda: gm.matmul(a, b, epilogue=lambda acc: -(-acc)))  # noqa: B002
+    for _ in range(2):
+        gm.matmul(whole(64, 200_000), whole(200_000, 64))  # Takes a larger workspace than the graph's.
+        a.copy_(whole(m, k))
+        graph.replay()
+        assert torch.equal(result, exact(a, b))
+
+
+def test_a_graph_of_a_group_and_of_ragged_groups():
+    a, b = [whole(8 * i + 8, 64) for i in range(400)], whole(64, 72)
+    x, w, ends = whole(500, 64), whole(3, 64, 72), torch.tensor([0, 0, 0], device="cuda", dtype=torch.int32)
+    graph, (group, ragged) = captured(lambda: (gm.grouped_matmul(a, [b] * 400), gm.ragged_matmul(x, w, ends)))
+    for first, second in ((100, 101), (7, 480)):
+        ends.copy_(torch.tensor([first, second, 500]))
+        b.copy_(whole(64, 72))
+        graph.replay()
+        assert torch.equal(torch.cat(group), exact(torch.cat(a), b))
+        assert torch.equal(
+            ragged, torch.cat([exact(rows, m) for rows, m in zip(x.tensor_split([first, second]), w, strict=True)])
+        )
+
+
+@pytest.mark.parametrize("size", [256, 257, 2048])
+def test_each_kernel_sees_what_the_one_before_wrote(size):
+    start, shift = whole(size, size), torch.eye(size, device="cuda", dtype=torch.float16).roll(1, 1)
+    x = start
+    for _ in range(300):
+        x = gm.matmul(x, shift)
+    assert torch.equal(x, start.roll(300, 1))
+
+
+def test_it_runs_on_the_callers_stream_and_never_syncs():
+    a, b, stream = torch.zeros(512, 512, device="cuda", dtype=torch.float16), whole(512, 512), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        for _ in range(2):  # The first round loads kernels, ours and PyTorch's, and loading may wait for the GPU.
+            torch.cuda.synchronize()
+            torch.cuda._sleep(500_000_000)
+            a += 1
+            result = gm.matmul(a, b)
+        assert not stream.query()
+    stream.synchronize()
+    assert torch.equal(result, exact(a, b))
+
+
+def test_stream_k_on_two_streams_at_once():
+    a, b, config = (
+        torch.randn(200, 4096, device="cuda").half(),
+        torch.randn(4096, 264, device="cuda").half(),
+        gm.Config(split_k="stream"),
+    )
+    expected, streams, results = gm.matmul(a, b, config=config), [torch.cuda.Stream(), torch.cuda.Stream()], []
+    torch.cuda.synchronize()
+    for call in range(2000):
+        with torch.cuda.stream(streams[call % 2]):
+            results.append(gm.matmul(a, b, config=config))
+    torch.cuda.synchronize()
+    assert (torch.stack(results) == expected).all()
+
+
+def test_threads_share_a_call():
+    pairs = [
+        (whole(256, 128), whole(128, 256), torch.empty(256, 256, device="cuda", dtype=torch.float16)) for _ in range(8)
+    ]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda each: [gm.matmul(each[0], each[1], out=each[2]) for _ in range(200)], pairs))
+    assert all(torch.equal(out, exact(a, b)) for a, b, out in pairs)
+
+
+def test_import_then_fork_then_call():
+    program = """
+import os, numpy as np, gemmery as gm
+if os.fork() == 0:
+    with gm.device("cuda"):
+        os._exit(int(gm.matmul(np.ones((8, 7), "f2"), np.ones((7, 8), "f2"))[3, 3]))
+assert os.waitstatus_to_exitcode(os.wait()[1]) == 7
+"""
+    assert subprocess.run([sys.executable, "-c", program], env=os.environ, check=False).returncode == 0
+
+
+def test_cupy_uses_its_current_stream_and_pool():
+    cupy = pytest.importorskip("cupy")
+    delay = cupy.RawKernel(
+        'extern "C" __global__ void delay() { for (long long t = clock64(); clock64() - t < 200000000;); }', "delay"
+    )
+    with cupy.cuda.Stream(non_blocking=True):
+        a = cupy.zeros((256, 256), cupy.float16)
+        for _ in range(2):
+            delay((1,), (1,), ())
+            a += 1
+            before = cupy.get_default_memory_pool().used_bytes()
+            result = gm.matmul(a, a.T)
+            assert cupy.get_default_memory_pool().used_bytes() >= before
+        assert isinstance(result, cupy.ndarray)
+        assert result.data.mem.__class__.__name__ == "PooledMemory"
+        assert (result.get() == 1024).all()
+        group = gm.grouped_matmul([a, a[:8, :24]], [a, a[:24]])
+        assert [int(each.get().min()) for each in group] == [1024, 96]
+
+
+def test_cupy_in_bfloat16(rng):
+    cupy = pytest.importorskip("cupy")
+    a = np.ascontiguousarray(integers(rng, (72, 72), "bf16"))
+    assert_exact(gm.matmul(cupy.asarray(a), cupy.asarray(a)).get(), wide(a) @ wide(a))
+
+
+def test_mixed_devices_are_refused():
+    with pytest.raises(gm.DeviceError, match="different devices"):
+        gm.matmul(whole(8, 8), whole(8, 8).cpu())
+
+
+def test_host_arrays_reach_the_gpu_through_the_pool(rng):
+    pool = gm.memory_pool(initial_bytes=2**30, max_bytes=2**30)
+    a, b, out = (
+        integers(rng, (3, 100, 70), "bf16", "n", 3)[:, ::-1],
+        integers(rng, (70, 50), "bf16"),
+        guarded((3, 100, 50), "f32", pad=2),
+    )
+    assert (pool.live_bytes, pool.reserved_bytes) == (0, 2**30)
+    with gm.device("cuda"):
+        gm.matmul(a, b, out=out, c=b[0])
+        group = gm.grouped_matmul(list(a), [b] * 3)
+        on_cpu = gm.matmul(torch.ones(8, 4), torch.ones(4, 8))
+        with pytest.raises(gm.DeviceError, match="max_bytes"):
+            gm.matmul(np.empty((2**15, 8), np.float16), np.empty((8, 2**15), np.float16))
+    assert (pool.live_bytes, pool.reserved_bytes) == (0, 2**30)
+    gm.memory_pool(initial_bytes=0)
+    assert_exact(out, wide(a) @ wide(b) + wide(b[0]))
+    assert_guards_intact(out)
+    assert_exact(np.stack(group), wide(a) @ wide(b))
+    assert torch.equal(on_cpu, torch.full((8, 8), 4.0))
+
+
+@pytest.mark.parametrize(
+    ("batch", "m", "n", "k"), [(1, 65600, 32768, 16), (65537, 8, 8, 8), (1, 16, 16777217, 16), (1, 4095, 4095, 4095)]
+)
+def test_large_sizes(batch, m, n, k):
+    a, b = whole(batch, m, k), whole(batch, k, n)
+    result = gm.matmul(a, b)
+    for rows in (slice(0, 300), slice(-300, None)):
+        assert torch.equal(result[:, rows], exact(a[:, rows], b))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("stride", [2**30, 2**30 + 1])
+def test_strides_past_32_bits(dtype, stride):
+    memory = torch.empty(2**31 + 256, device="cuda", dtype=dtype)
+    a, out, b = (
+        memory.as_strided((3, 64), (stride, 1)),
+        memory.as_strided((3, 64), (stride, 1), 128),
+        whole(64, 64, dtype=dtype),
+    )
+    a.copy_(whole(3, 64))
+    assert torch.equal(gm.matmul(a, b), exact(a, b))
+    assert torch.equal(gm.matmul(a.clone(), b, out=out), exact(a, b))
+
+
+def test_a_square_into_itself():
+    a = torch.ones(2048, 2048, device="cuda", dtype=torch.float16)
+    assert (gm.matmul(a, a, out=a) == 2048).all()
+
+
+@pytest.mark.parametrize("draw", [torch.randn, torch.rand])
+def test_bf16x6_is_within_three_times_the_error_of_cublas(draw):
+    a, b = draw(1024, 8192, device="cuda"), draw(8192, 1024, device="cuda")
+    reference = a.double() @ b.double()
+    ours, theirs = (
+        float((result - reference).norm() / reference.norm()) for result in (gm.matmul(a, b, precision="bf16x6"), a @ b)
+    )
+    print(f"bf16x6 {ours:.2e}, cuBLAS f32 {theirs:.2e}")
+    assert ours <= 3 * theirs

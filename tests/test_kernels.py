@@ -1,0 +1,72 @@
+"""Every kernel of the pool gives exact results, with whole tiles, ragged edges and several tiles to a block."""
+
+import re
+from dataclasses import replace
+
+import pytest
+from harness import Backend, assert_exact, assert_guards_intact, needs_nvrtc, wide
+from pool import EVERY_DEFAULT, POOL
+
+import gemmery as gm
+from gemmery.backends.cuda import compiler
+from gemmery.codegen.lower import lower
+from gemmery.dispatch import job_of
+from gemmery.planning.target import Target
+
+
+def check(backend, case, rng):
+    m, n, k = case.fields["tile"]
+    shapes = [(2 * m + 16, 3 * n + 16, 5 * k + 16, (2,)), (m, n, 2 * k, ()), (m + 16, 16, 7, ())]
+    for seed, shape in enumerate(shapes):
+        m, n, k, batch = shape
+        # The output's rows end on 16 bytes, as the copy engine needs, but the other sizes are odd.
+        m, n = (m - 3, n) if case.out_order == "t" else (m, n - 3)
+        (a, b), keywords = case.call(rng, m, n - (not case.aligned), k - 2, batch)
+        replace(backend, arch=case.arch, seed=seed).matmul(a, b, **keywords)
+        assert_exact(keywords["out"], wide(a) @ wide(b))
+        assert_guards_intact(keywords["out"])
+
+
+@pytest.mark.parametrize("case", POOL, ids=str)
+def test_pool_is_exact(kernels, case, rng):
+    check(kernels, case, rng)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EVERY_DEFAULT, ids=str)
+def test_every_default_is_exact(case, rng):
+    (a, b), keywords = case.call(rng, 2051, 3000, 700)
+    Backend("cuda").matmul(a, b, **keywords)
+    assert_exact(keywords["out"], a.astype("float32") @ b.astype("float32"))  # Exact too, and far quicker than f64.
+    assert_guards_intact(keywords["out"])
+
+
+def compile_cleanly(target, product, *operands, **keywords):
+    call = product.__wrapped__(*operands, **keywords)
+    for launch in lower(job_of(call), call.config or gm.Config(), target).launches:
+        _, log = compiler.compile_text(launch.source.text(), target, "--ptxas-options=-v")
+        assert re.search(r" 0 bytes stack frame, 0 bytes spill stores", log), log
+        assert not re.search("serializ|ignored", log), log
+
+
+def skip_unless_compiler_has(arch):
+    major, minor = map(int, compiler.version().split("."))
+    if (arch == "sm_70" and major > 12) or (arch in ("sm_100", "sm_120") and (major, minor) < (12, 8)):
+        pytest.skip(f"NVRTC {compiler.version()} has no {arch} target")
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("case", POOL, ids=str)
+def test_pool_compiles_without_spills(case, rng):
+    skip_unless_compiler_has(case.arch)
+    operands, keywords = case.call(rng, 256, 256, 512)
+    compile_cleanly(Target.named(case.arch), gm.matmul, *operands, **keywords)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("dtype", ["f64", "f32", "f16", "bf16", "e4m3", "i8"])
+@pytest.mark.parametrize("arch", ["sm_70", "sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120"])
+def test_defaults_compile_without_spills(arch, dtype, rng):
+    skip_unless_compiler_has(arch)
+    operands, _ = replace(POOL[0], dtype=dtype).call(rng, 2048, 2048, 256)
+    compile_cleanly(Target.named(arch), gm.matmul, *operands)

@@ -1,0 +1,208 @@
+"""gm.matmul's meaning, on every back end."""
+
+import numpy as np
+import pytest
+from harness import LAYOUTS, Backend, assert_exact, assert_guards_intact, guarded, holding, integers, wide
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gemmery as gm
+
+# One small kernel serves many shapes, which keeps the number of compiles down.
+SMALL = gm.Config(tile=(64, 64, 64), cluster=(1, 1), pingpong=False, split_k=1)
+
+
+def fixed(backend):
+    return {} if backend.name == "cpu" else {"config": SMALL}
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"),
+    [
+        ((40, 24), (24, 56)),
+        ((24,), (24, 56)),
+        ((40, 24), (24,)),
+        ((24,), (24,)),
+        ((3, 40, 24), (24,)),
+        ((24,), (3, 24, 56)),
+        ((3, 40, 24), (24, 56)),
+        ((40, 24), (5, 24, 56)),
+        ((2, 1, 8, 24), (1, 3, 24, 16)),
+        ((2, 1, 3, 8, 24), (2, 2, 1, 24, 16)),
+        ((2, 1, 2, 1, 2, 8, 8), (1, 2, 1, 3, 1, 8, 8)),
+        ((0, 8), (8, 8)),
+        ((8, 8), (8, 0)),
+        ((8, 0), (0, 8)),
+        ((0, 8, 8), (8, 8)),
+    ],
+)
+def test_follows_numpys_rules(backend, rng, a_shape, b_shape):
+    a, b = integers(rng, a_shape, "f16"), integers(rng, b_shape, "f16")
+    result = backend.matmul(a, b, **fixed(backend))
+    assert result.dtype == np.float16
+    assert_exact(result, wide(a) @ wide(b))
+
+
+@st.composite
+def layouts(draw):
+    """A way to lay an array out, and then to view it with other strides."""
+    return (
+        draw(st.sampled_from("tn")),
+        draw(st.sampled_from([0, 0, 1, 8])),
+        draw(st.sampled_from([0, 0, 1])),
+        draw(st.sampled_from([(1, 1), (1, 1), (-1, 1), (1, -1), (2, 3)])),
+    )
+
+
+def laid_out(shape, dtype, layout):
+    order, pad, shift, (down, across) = layout
+    array = guarded(
+        (*shape[:-2], shape[-2] * abs(down), shape[-1] * abs(across)), dtype, order, pad, shift, align=not pad
+    )
+    return array[..., ::down, ::across]
+
+
+def check_strided_product(backend, dtype, sizes, batch, layout, seed, **keywords):
+    rng, (m, n, k) = np.random.default_rng(seed), sizes
+    a, b, out = (
+        laid_out((*batch, *shape), dtype, each) for shape, each in zip(((m, k), (k, n), (m, n)), layout, strict=True)
+    )
+    a[...], b[...] = rng.integers(-3, 4, a.shape), rng.integers(-3, 4, b.shape)
+    backend.matmul(a, b, out=out, **keywords)
+    assert_exact(out, wide(a) @ wide(b))
+    assert_guards_intact(out)
+
+
+def strided_products(largest):
+    return given(
+        sizes=st.tuples(*[st.integers(1, largest) | st.integers(1, largest // 8).map(lambda n: 8 * n)] * 3),
+        batch=st.sampled_from([(), (), (3,)]),
+        layout=st.tuples(layouts(), layouts(), layouts()),
+        seed=st.integers(0, 1000),
+    )
+
+
+@settings(max_examples=60)
+@strided_products(150)
+def test_any_shape_and_strides(backend, sizes, batch, layout, seed):
+    check_strided_product(Backend(backend.name, seed=seed), "f16", sizes, batch, layout, seed, **fixed(backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f32", "f64"])
+@settings(max_examples=60)
+@strided_products(700)
+def test_any_shape_and_strides_by_default(dtype, sizes, batch, layout, seed):
+    if dtype == "bf16":  # CuPy, which has the negative strides, is tested on the other types.
+        layout = [(*each[:3], tuple(map(abs, each[3]))) for each in layout]
+    check_strided_product(Backend("cuda"), dtype, sizes, batch, layout, seed)
+
+
+@pytest.mark.parametrize("shifted", ["a", "b", "c", "out"])
+def test_each_array_may_be_misaligned(backend, rng, shifted):
+    shapes = {"a": (72, 40), "b": (40, 88), "c": (72, 88), "out": (72, 88)}
+    for shift in (0, 1):
+        a, b, c, out = (integers(rng, shape, "bf16", shift=shift * (name == shifted)) for name, shape in shapes.items())
+        backend.matmul(a, b, c=c, out=out, **fixed(backend))
+        assert_exact(out, wide(a) @ wide(b) + wide(c))
+
+
+def test_zero_and_meaningless_strides(backend, rng):
+    row, b = integers(rng, (24,), "f16"), integers(rng, (5, 24, 16), "f16")
+    for a in (
+        np.broadcast_to(row, (9, 24)),
+        np.broadcast_to(row[:9, None], (9, 24)),
+        np.lib.stride_tricks.as_strided(row, (1, 24), (14, 2)),
+    ):
+        assert_exact(backend.matmul(a, b, **fixed(backend)), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize("order", "tn")
+@pytest.mark.parametrize(
+    ("c_shape", "c_type"), [((48, 48), "f32"), ((48,), "f16"), ((48, 1), "f64"), ((), "e4m3"), ((2, 1, 48), "i8")]
+)
+def test_c_broadcasts_and_has_any_type(backend, rng, order, c_shape, c_type):
+    a, b, c = integers(rng, (2, 48, 32), "bf16"), integers(rng, (32, 48), "bf16"), integers(rng, c_shape, c_type)
+    out = guarded((2, 48, 48), "f32", order)
+    assert backend.matmul(a, b, c=c, alpha=2, beta=-0.5, out=out, **fixed(backend)) is out or backend.name == "cuda"
+    assert_exact(out, 2 * wide(a) @ wide(b) - 0.5 * wide(c))
+
+
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_zero_factor_leaves_its_term_unread(backend, rng, split_k):
+    a, b, c = (integers(rng, (72, 72), "f16", "t", 1) for _ in range(3))
+    poison, keywords = (
+        guarded((72, 72), "f16", "t", 1),
+        {} if backend.name == "cpu" else {"config": gm.Config(tile=(64, 64, 64), cluster=(1, 1), split_k=split_k)},
+    )
+    assert_exact(backend.matmul(a, b, c=poison, beta=0, **keywords), wide(a) @ wide(b))
+    assert_exact(backend.matmul(poison, poison, c=c, alpha=0, beta=3, **keywords), 3 * wide(c))
+
+
+def test_no_k_still_runs_the_epilogue(backend):
+    a, b, c = guarded((3, 0), "f16"), guarded((0, 5), "f16"), holding(np.full((3, 5), 4), "f16")
+    result = backend.matmul(
+        a, b, c=c, beta=0.5, epilogue=lambda acc, bias: acc + bias, args=(holding(np.ones(5), "f16"),)
+    )
+    assert_exact(result, np.full((3, 5), 3.0))
+
+
+def test_nan_stays_in_its_own_rows(backend, rng):
+    a, b = guarded((70, 37), "f16", align=True), integers(rng, (37, 40), "f16")
+    a[33] = 1
+    result = backend.matmul(a, b, **fixed(backend))
+    assert_exact(result[33], wide(b).sum(axis=0))
+    assert np.isnan(np.delete(result, 33, axis=0)).all()
+
+
+def test_a_row_that_ends_inside_16_bytes_leaves_its_neighbours(backend, rng):
+    a, b, out = (
+        integers(rng, (20, 16), "bf16"),
+        integers(rng, (16, 1001), "bf16", "n"),
+        guarded((20, 1001), "bf16", pad=7),
+    )
+    backend.matmul(a, b, out=out, **fixed(backend))
+    assert_exact(out, wide(a) @ wide(b))
+    assert_guards_intact(out)
+
+
+def test_out_may_overlap_any_input(backend, rng):
+    a, b, c = (integers(rng, (201, 200), "f16", limit=1) for _ in range(3))
+    expected = wide(a[:200]) @ wide(a[:200])
+    backend.matmul(a[:200], a[:200], out=a[:200], **fixed(backend))
+    assert_exact(a[:200], expected)
+    for source, target in ((c[:200], c[:200]), (c[:200], c[1:]), (c[:200].T, c[:200]), (c[7], c[:200])):
+        expected = wide(b[:200]) @ wide(b[1:]) + wide(source)
+        backend.matmul(b[:200], b[1:], c=source, out=target, **fixed(backend))
+        assert_exact(target, expected)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_sums_are_f32_and_rounded_once(backend, dtype):
+    a, b = holding(np.ones((8, 8200)), dtype), holding(np.zeros((8200, 8)), dtype)
+    b[:4097], b[-4096:] = 1, -1
+    assert_exact(backend.matmul(a, b), np.ones((8, 8)))
+    assert_exact(backend.matmul(a[:, :4097], b[:4097], c=holding(-4096, dtype), **fixed(backend)), np.ones((8, 8)))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    ("m", "n", "tile", "cluster"),
+    [
+        (2048, 3328, (128, 256, 64), (2, 1)),
+        (2048, 1664, (256, 128, 64), None),
+        (1024, 1664, (128, 128, 64), None),
+        (1024, 832, (128, 64, 64), None),
+    ],
+)
+def test_wave_specialised_acceptance(kernels, rng, layout, m, n, tile, cluster):
+    m, n, k = (m, n, 4096) if kernels.name == "cuda" else (m // 4, n // 4, 512)
+    a, b = (
+        holding(rng.integers(-5, 5, (m, k)), "f16", layout[0]),
+        holding(rng.integers(-5, 5, (k, n)), "f16", layout[1]),
+    )
+    out, config = guarded((m, n), "f16"), gm.Config(tile=tile, cluster=cluster)
+    chosen = kernels.run(lambda *ab: gm.plan(gm.matmul, *ab, config=config), a, b).config
+    assert (chosen.mainloop, chosen.tile) == ("wgmma", tile)
+    kernels.matmul(a, b, out=out, config=config)
+    assert_exact(out, wide(a) @ wide(b))

@@ -1,0 +1,164 @@
+"""Ragged rows, ragged K and partitions."""
+
+import itertools
+
+import numpy as np
+import pytest
+from harness import LAYOUTS, Backend, assert_exact, assert_guards_intact, guarded, holding, integers, wide
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from pool import VOLTA
+
+import gemmery as gm
+from gemmery import dispatch
+
+WGMMA = gm.Config(tile=(64, 64, 64), cluster=(1, 1), pingpong=True)
+CONFIGS = {
+    "cluster": ("f16", gm.Config(tile=(128, 64, 64), cluster=(2, 1), pingpong=False)),
+    "pingpong": ("bf16", gm.Config(tile=(64, 64, 64), cluster=(1, 2), pingpong=True)),
+    "mma": ("f16", gm.Config(mainloop="mma", tile=(64, 64, 32))),
+    "fp8": ("e4m3", None),
+    "int8": ("i8", None),
+    "f64": ("f64", None),
+    "f32": ("f32", None),
+}
+
+
+def ends_of(sizes, dtype="i32"):
+    return holding(np.cumsum(sizes, dtype=np.int64), dtype)
+
+
+def spans(ends):
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()])))
+
+
+def by_rows(a, b, ends):
+    expected = np.zeros((len(a), b.shape[-1]))
+    for group, span in enumerate(spans(ends)):
+        expected[span] = wide(a[span]) @ wide(b[group])
+    return expected
+
+
+def by_k(a, b, ends):
+    return np.array([wide(a[:, span]) @ wide(b[span]) for span in spans(ends)]).reshape(len(ends), len(a), b.shape[1])
+
+
+@pytest.mark.parametrize(
+    ("sizes", "rows"),
+    [([32, 0, 32], 64), ([0, 0, 0], 40), ([16, 48], 96), ([3, 13, 48, 200, 1], 265), ([], 8), ([], 0)],
+)
+@pytest.mark.parametrize("index_type", ["i32", "i64"])
+def test_groups_have_any_size(backend, rng, sizes, rows, index_type):
+    keywords = {} if backend.name == "cpu" else {"config": WGMMA}
+    x, w, dy = (integers(rng, shape, "f16") for shape in ((rows, 72), (len(sizes), 72, 80), (rows, 80)))
+    ends, y, dw = ends_of(sizes, index_type), guarded((rows, 80), "f16"), guarded((len(sizes), 72, 80), "f16")
+    backend.ragged_matmul(x, w, ends, out=y, **keywords)
+    backend.ragged_matmul(x.T, dy, ends, out=dw, **keywords)
+    assert_exact(y, by_rows(x, w, ends))
+    assert_exact(dw, by_k(x.T, dy, ends))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_ragged_rows_on_every_mainloop(kernels, rng, name):
+    dtype, config = CONFIGS[name]
+    ends = ends_of([3, 384, 0, 129, 13])  # 384 rows are 3 by 3 tiles, which a cluster of 2 does not divide.
+    x, w, out = integers(rng, (540, 80), dtype), integers(rng, (5, 80, 192), dtype, "n"), guarded((540, 192), "f32")
+    kernels.ragged_matmul(x, w, ends, out=out, config=config)
+    assert_exact(out, by_rows(x, w, ends))
+    assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("layout", ["nt", "tn"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_ragged_k_on_every_mainloop(kernels, rng, name, layout):
+    dtype, config = CONFIGS[name]
+    ends = ends_of([3, 13, 48, 0, 301, 128])
+    a, b, out = (
+        integers(rng, (144, 512), dtype, layout[0]),
+        integers(rng, (512, 80), dtype, layout[1]),
+        guarded((6, 144, 80), "f32"),
+    )
+    if dtype != "i8":  # Neither a NaN group nor what lies past the last end may leak.
+        a[:, 3:16], b[3:16], a[:, 493:], b[493:] = (np.nan,) * 4
+    kernels.ragged_matmul(a, b, ends, out=out, config=config)
+    assert_exact(out, by_k(a, b, ends))
+
+
+def test_c_and_epilogues(backend, rng):
+    ends, x, w = ends_of([20, 0, 50]), integers(rng, (96, 32), "f16"), integers(rng, (3, 32, 40), "f16")
+    c, bias = integers(rng, (96, 40), "f16"), integers(rng, (3, 1, 40), "f32")
+    expected = by_rows(x, w, ends) + wide(c) + np.repeat(wide(bias[[0, 2, 2], 0]), [20, 50, 26], axis=0) + 1
+    expected[70:] = 0
+    assert_exact(
+        backend.ragged_matmul(x, w, ends, c=c, epilogue=lambda acc, bias: acc + bias + 1, args=(bias,)), expected
+    )
+    assert_exact(backend.ragged_matmul(x.T, c, ends, c=w, beta=2), by_k(x.T, c, ends) + 2 * wide(w))
+
+
+@pytest.mark.parametrize("ends", [[40, 16, 8], [-1, 8, 64], [8, 16, 65], [2**40, 2**41, 2**42]])
+def test_wrong_ends(backend, rng, ends, monkeypatch):
+    x, w, ends = integers(rng, (64, 32), "f16"), integers(rng, (3, 32, 32), "f16"), holding(ends, "i64")
+    for a, b, shape in ((x, w, (64, 32)), (x.T, x, (3, 32, 32))):
+        out = holding(np.ones(shape), "f16")
+        if backend.name != "cuda":
+            with pytest.raises(gm.ShapeError, match=r"ends\[\d\] is .* cumulative"):
+                backend.ragged_matmul(a, b, ends, out=out)
+            assert (out == 1).all()
+        if backend.name != "cpu":  # As on a GPU, where the host cannot look.
+            with monkeypatch.context() as patch:
+                patch.setattr(dispatch, "check_ends", lambda *_: None)
+                backend.ragged_matmul(a, b, ends, out=out, config=WGMMA)
+            assert np.isnan(out).all()
+            assert_guards_intact(out)
+
+
+@settings(max_examples=25)
+@given(sizes=st.lists(st.integers(0, 150), min_size=1, max_size=40), rest=st.integers(0, 70), sms=st.integers(1, 9))
+def test_each_tile_and_each_k_is_visited_once(sizes, rest, sms):
+    """Adding in place counts the visits, and each element of K has its own weight."""
+    backend, ends, total = Backend("emulator", sms=sms, seed=rest), ends_of(sizes), sum(sizes) + rest + 2
+    x = holding(np.arange(total)[:, None] % 251 + np.ones(72), "f16")
+    w, y, dw = (
+        np.ones((len(sizes), 72, 72), np.float16),
+        np.ones((total, 72), np.float32),
+        np.ones((len(sizes), 72, 72), np.float32),
+    )
+    backend.ragged_matmul(x, w, ends, c=y, out=y, config=WGMMA)
+    assert_exact(y, by_rows(x, w, ends) + (np.arange(total) < sum(sizes))[:, None])
+    backend.ragged_matmul(x.T, np.ones_like(x), ends, c=dw, out=dw, config=WGMMA)
+    assert_exact(dw, by_k(x.T, np.ones_like(x), ends) + 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("k", "multiple", "sizes"), [(88, 1, [8] * 9 + [16]), (128, 8, [8] * 9 + [56])])
+def test_partitioned_acceptance(kernels, rng, layout, k, multiple, sizes):
+    a, b, out = (
+        integers(rng, (128, k), "f16", layout[0], limit=6),
+        integers(rng, (k, 256), "f16", layout[1], limit=6),
+        guarded((10, 128, 256), "f16"),
+    )
+    Backend(kernels.name, "sm_70").partitioned_matmul(a, b, 10, multiple=multiple, out=out, config=gm.Config(**VOLTA))
+    assert_exact(out, by_k(a, b, ends_of(sizes)))
+
+
+@pytest.mark.parametrize(
+    ("k", "count", "multiple", "sizes"),
+    [(500, 3, 1, [166, 166, 168]), (296, 2, 64, [128, 168]), (8, 1, 1, [8]), (8, 8, 1, [1] * 8)],
+)
+@pytest.mark.parametrize("dtype", ["bf16", "f64"])
+def test_partitions(backend, rng, dtype, k, count, multiple, sizes):
+    a, b, c = (
+        integers(rng, (70, k), dtype, align=True),
+        integers(rng, (k, 40), dtype),
+        integers(rng, (count, 70, 40), dtype),
+    )
+    assert_exact(
+        backend.partitioned_matmul(a, b, count, multiple=multiple, c=c, alpha=2),
+        2 * by_k(a, b, ends_of(sizes)) + wide(c),
+    )
+
+
+@pytest.mark.parametrize(("count", "multiple"), [(0, 1), (2, 0), (9, 1), (2, 8), (1.5, 1)])
+def test_impossible_partitions_are_refused(count, multiple):
+    with pytest.raises(gm.ShapeError, match=r"partitions|multiple"):
+        gm.partitioned_matmul(np.ones((4, 8)), np.ones((8, 4)), count, multiple=multiple)

@@ -1,0 +1,74 @@
+"""Split-K, stream-K, and bits that do not change."""
+
+import numpy as np
+import pytest
+from harness import Backend, assert_exact, holding, integers, wide
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import gemmery as gm
+
+
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(st.integers(2, 30), st.integers(1, 30), st.integers(1, 200)),
+    batch=st.integers(1, 2),
+    split_k=st.just("stream") | st.integers(1, 30),
+    sms=st.integers(1, 11),
+    band=st.integers(1, 3),
+    cluster=st.sampled_from([(1, 1), (2, 1)]),
+)
+def test_each_tile_and_each_k_is_visited_once(sizes, batch, split_k, sms, band, cluster):
+    """Adding in place counts the visits, and each element of K has its own weight."""
+    m, n, k = (8 * size for size in sizes)
+    a, b = holding(np.ones((batch, m, 1)) + np.arange(k) % 509, "f16"), np.ones((batch, k, n), np.float16)
+    out, config = (
+        np.ones((batch, m, n), np.float32),
+        gm.Config(tile=(64, 64, 64), cluster=cluster, pingpong=False, split_k=split_k, band=band),
+    )
+    Backend("emulator", sms=sms, seed=k).matmul(a, b, c=out, out=out, config=config)
+    assert_exact(out, wide(a) @ wide(b) + 1)
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f64", "e4m3", "i8"])
+def test_a_deep_product_is_split_and_its_epilogue_runs_once(kernels, rng, dtype):
+    a, b, c = (
+        integers(rng, (16, 16384), dtype, limit=1),
+        integers(rng, (16384, 24), dtype, "n", limit=1),
+        integers(rng, (24,), "f32"),
+    )
+    backend, keywords = (
+        Backend(kernels.name, sms=40),
+        {"c": c, "epilogue": lambda acc: gm.ops.relu(acc) + 1, "out_dtype": "f32"},
+    )
+    assert backend.run(lambda *ab, **more: gm.plan(gm.matmul, *ab, **more), a, b, **keywords).config.split_k != 1
+    assert_exact(backend.matmul(a, b, **keywords), np.maximum(wide(a) @ wide(b) + wide(c), 0) + 1)
+
+
+@pytest.mark.parametrize("split_k", [5, "stream"])
+def test_200_runs_give_equal_bits(kernels, rng, split_k):
+    k = 65536 if kernels.name == "cuda" else 1024
+    a, b = holding(rng.standard_normal((16, k)), "f16"), holding(rng.standard_normal((k, 16)), "f16", "n")
+    config = gm.Config(tile=(64, 16, 64), cluster=(1, 1), pingpong=False, split_k=split_k)
+    assert (
+        len(
+            {
+                Backend(kernels.name, seed=seed).matmul(a, b, out_dtype="f32", config=config).tobytes()
+                for seed in range(200)
+            }
+        )
+        == 1
+    )
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "f64", "e4m3"])
+def test_a_rows_bits_do_not_depend_on_the_batch(kernels, rng, dtype):
+    n, k = (1024, 4096) if kernels.name == "cuda" else (64, 384)
+    a, b = holding(rng.standard_normal((1000, k)), dtype), holding(rng.standard_normal((2, k, n)), dtype, "n")
+    keywords = {"batch_invariant": True, "out_dtype": "f64" if dtype == "f64" else "f32"}
+    rows = {kernels.matmul(a[-m:], b[1], **keywords)[-1].tobytes() for m in (1, 7, 64, 1000)}
+    rows |= {
+        kernels.ragged_matmul(a[-m:], b, holding([m // 3, m], "i32"), **keywords)[-1].tobytes()
+        for m in (1, 7, 64, 1000)
+    }
+    assert len(rows) == 1
