@@ -84,8 +84,8 @@ template <class T> DEVICE void write(void* place, T value) {
   for (int i = 0; i < sizeof(T) / alignof(T); ++i) static_cast<WordOf<T>*>(place)[i] = words[i];
 }
 
-// In a cluster, the upper bits of a shared address name the block. Without them it means "this block".
-DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)) & 0xffffff; }
+// In a cluster, the upper bits of a shared address name the block, and must be kept.
+DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)); }
 
 template <class T> DEVICE const T* global_pointer(u64 address) {
   return static_cast<const T*>(__cvta_global_to_generic(address));

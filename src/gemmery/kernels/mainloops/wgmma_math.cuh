@@ -24,7 +24,7 @@ struct Mainloop {
   // 8 lines, all in units of 16 bytes. Bit 62 selects the 128-byte swizzle.
   template <class Operand> DEVICE u64 describe(u32 mn, u32 k) const {
     constexpr u32 CHUNK = Operand::K_MAJOR ? 1 : Operand::LINES * Operand::PITCH / 16;
-    const u32 start = (ring.tiles() + Operand::OFFSET + tile_offset<Operand>(mn, 0)) / 16 | CHUNK << 16;
+    const u32 start = (ring.tiles() + Operand::OFFSET + tile_offset<Operand>(mn, 0)) / 16 & 0x3fff | CHUNK << 16;
     return u64(1) << 62 | u64(8 * Operand::PITCH / 16) << 32 | (start + tile_offset<Operand>(0, k) / 16);
   }
 
