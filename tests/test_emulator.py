@@ -55,6 +55,12 @@ FAULTS = {
     "no wait for a store": (WGMMA, "ptx::wait_stores<1>();", ";", "wrong"),
     "no proxy fence": (WGMMA, "if constexpr (TMA_STORES) ptx::fence_async();", "", "no proxy fence"),
     "early exit": (WGMMA, "ptx::wait_stores<0>();", ";", "exits before its tensor store"),
+    "a shared address without its block": (
+        WGMMA,
+        "ptx::shared_base()",
+        "(ptx::shared_base() & 0xffffff)",
+        "another block",
+    ),
     "no cluster barrier": (WGMMA, "ptx::sync_cluster<false>();", ";", "never initialised"),
     "no wait for the previous kernel": (
         WGMMA,
@@ -69,7 +75,7 @@ FAULTS = {
         "ptx::store_global",
         "store of 16 bytes at global address 0x.* is outside the outputs",
     ),
-    "no mask on loads": (MMA, "if (!Masked::VALUE) return VECTOR;", "return VECTOR;", "outside the operands"),
+    "no mask on loads": (MMA, "down(i) < outer_left && along(i) < inner_left", "true", "outside the operands"),
     "misaligned": (
         MMA,
         "ptx::store_global(address<I>(row, column + i)",

@@ -58,11 +58,16 @@ def test_groups_have_any_size(backend, rng, sizes, rows, index_type):
     assert_exact(dw, by_k(x.T, dy, ends))
 
 
+@pytest.mark.parametrize("layout", ["tn", "nt"])
 @pytest.mark.parametrize("name", CONFIGS)
-def test_ragged_rows_on_every_mainloop(kernels, rng, name):
+def test_ragged_rows_on_every_mainloop(kernels, rng, name, layout):
     dtype, config = CONFIGS[name]
     ends = ends_of([3, 384, 0, 129, 13])  # 384 rows are 3 by 3 tiles, which a cluster of 2 does not divide.
-    x, w, out = integers(rng, (540, 80), dtype), integers(rng, (5, 80, 192), dtype, "n"), guarded((540, 192), "f32")
+    x, w, out = (
+        integers(rng, (544, 80), dtype, layout[0]),
+        integers(rng, (5, 80, 192), dtype, layout[1]),
+        guarded((544, 192), "f32"),
+    )
     kernels.ragged_matmul(x, w, ends, out=out, config=config)
     assert_exact(out, by_rows(x, w, ends))
     assert_guards_intact(out)

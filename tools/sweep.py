@@ -66,6 +66,12 @@ def candidates(workload: Workload) -> list[Choice]:
     ]
 
 
+def sample(workload: Workload, best: int) -> list[gm.Config]:
+    """The best few, and every third of the next ones, so that the model's mistakes can show."""
+    ranked = candidates(workload)
+    return [choice.config for choice in ranked[:best] + ranked[best : 3 * best : 3]]
+
+
 def sweep(work: list[tuple[Workload, list[gm.Config]]], path: Path) -> None:
     from gemmery.cli.benchmark import peers
 
@@ -97,12 +103,12 @@ def main(
     suites: Annotated[list[str] | None, typer.Argument()] = None,
     random: Annotated[int, typer.Option(help="How many random shapes to add.")] = 0,
     first_seed: int = 0,
-    best: Annotated[int, typer.Option(help="How many candidates to time for each.")] = 16,
+    best: Annotated[int, typer.Option(help="How many candidates to time for each.")] = 12,
 ) -> None:
     workloads = [w for suite in suites or [] for w in SUITES[suite]] + [
         random_workload(first_seed + i) for i in range(random)
     ]
-    sweep([(workload, [choice.config for choice in candidates(workload)[:best]]) for workload in workloads], path)
+    sweep([(workload, sample(workload, best)) for workload in workloads], path)
 
 
 if __name__ == "__main__":

@@ -54,7 +54,8 @@ def _matrices(
 ) -> Any:
     """A (batch, rows, columns) view of a flat buffer."""
     dtype, framework = dtype_of(descriptor.dtype, "the descriptor's dtype", FLOATS), framework_of(buffer)
-    ((given, shape, *_),), _ = framework.inspect([buffer], 0 if name == "c" else 1)
+    (layout,), _ = framework.inspect([buffer], 0 if name == "c" else 1)
+    given, shape = layout.dtype, layout.shape
     if isinstance(buffer, list | tuple) or dtype_of(given, name) is not dtype:
         raise DTypeError(
             f"{name} must be an array of {dtype}, as the descriptor says, not {type(buffer).__name__} of {given}"

@@ -34,8 +34,13 @@ _CUT_ALIGNMENT = 128
 @lru_cache(maxsize=16384)
 def _member(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> Member:
     views = []
-    for buffer, (role, (dtype, shape, strides, misalignment, _)) in enumerate(zip(form.roles(), layouts, strict=False)):
-        element = dtype_of(dtype, role)
+    for buffer, (role, layout) in enumerate(zip(form.roles(), layouts, strict=False)):
+        element, shape, strides, misalignment = (
+            dtype_of(layout.dtype, role),
+            layout.shape,
+            layout.strides,
+            layout.misalignment,
+        )
         unit = element.size if framework.strides_in_bytes else 1
         if 0 not in shape and (
             misalignment % element.size or any(s % unit for s, n in zip(strides, shape, strict=True) if n > 1)
@@ -72,7 +77,7 @@ class Prepared:
 
     def __init__(self, call: Call, framework: Framework, layouts: Sequence[Layout]) -> None:
         self.framework, self.job = framework, _job(call, framework, layouts)
-        devices = {layout[-1] for layout in layouts}
+        devices = {layout.device for layout in layouts}
         if len(devices) > 1:
             raise DeviceError(
                 f"the arrays are on different devices ({', '.join(sorted(map(str, devices)))}): move them to one"

@@ -31,7 +31,8 @@ def quantize(
     if is_number and not 0 < abs(scale) < float("inf"):
         raise ConfigError(f"scale must be finite and not 0, not {scale}")
     inputs = [x] if scale is None or is_number else [x, scale]
-    ((_, shape, strides, _, _), *_), _ = framework_of(x).inspect(inputs, len(inputs))
+    layout = framework_of(x).inspect(inputs, len(inputs))[0][0]
+    shape, strides = layout.shape, layout.strides
     if len(shape) >= 2 and min(shape[-2:]) > 1 and abs(strides[-2]) < abs(strides[-1]):
         turned = Scaled(inputs[0], scale).mT
         return quantize(turned.values, dtype, block=block and (block[1], block[0]), scale=turned.scale).mT

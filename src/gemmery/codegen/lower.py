@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gemmery.arithmetic import ceil_div
+from gemmery.arithmetic import ceil_div, round_up
 from gemmery.codegen.group import lower_group
 from gemmery.codegen.launch import Launch, Schedule
 from gemmery.codegen.pack import pack_launch
 from gemmery.codegen.parameters import grid_values, problem_values, tensor_map
-from gemmery.codegen.product import REDUCE_RUN, REDUCE_THREADS, product_launch, reduce_source
+from gemmery.codegen.product import REDUCE_THREADS, product_launch, reduce_source
 from gemmery.codegen.quantize import lower_quantization
-from gemmery.codegen.schema import Address
+from gemmery.codegen.schema import Address, TensorMap
 from gemmery.planning.config import Config
 from gemmery.planning.kernel import Kernel
 from gemmery.planning.packing import Staged
@@ -23,9 +23,12 @@ from gemmery.problem.build import Job
 from gemmery.problem.dtypes import I64
 from gemmery.problem.problem import Kind, Problem
 from gemmery.problem.quantization import Quantization
+from gemmery.problem.view import View
 from gemmery.schedule.split import Split
 
-PARTIALS_PER_LANE = 8
+PARTIALS_PER_LANE = 4
+PARTIAL_BLOCK = (4, 8)
+"""The rows and columns of a block in kernels/epilogue/partials.cuh. A thread reduces one row of it."""
 
 
 def lower(job: Job, config: Config, target: Target) -> Schedule:
@@ -61,6 +64,8 @@ def _lower_product(schedule: Schedule, choice: Choice) -> None:
         items = kernel.tiles(problem.m, problem.n) + problem.matrices * kernel.tiles(1, problem.n)  # At most.
     if problem.kind is Kind.PARTITIONED:
         values |= {"ends": {"count": problem.matrices}, "partition": problem.partition}
+    if choice.setting.staged.promote_from:
+        values["promote_from"] = choice.setting.staged.promote_from
     split = choice.split
     if split:
         kernel = replace(kernel, traits=replace(kernel.traits, scheduler="split"))
@@ -96,8 +101,8 @@ def _packed(schedule: Schedule, staged: Staged, target: Target) -> Problem:
 def _split_values(kernel: Kernel, problem: Problem, split: Split, tiles: int) -> dict[str, int]:
     # The team sets the order of the additions, so it depends only on how K is cut.
     partials = ceil_div(split.spans, split.tiles or 1)
-    team = min(8, 1 << (partials // PARTIALS_PER_LANE).bit_length() >> 1) or 1
-    runs = min(problem.m, kernel.tile[0]) * kernel.tile[1] // REDUCE_RUN
+    team = min(32, 1 << (partials // PARTIALS_PER_LANE).bit_length() >> 1) or 1
+    runs = round_up(min(problem.m, kernel.tile[0]), PARTIAL_BLOCK[0]) * kernel.tile[1] // PARTIAL_BLOCK[1]
     return {
         "whole_tiles": tiles - split.tiles,
         "spans": split.spans,
@@ -112,12 +117,19 @@ def _split_values(kernel: Kernel, problem: Problem, split: Split, tiles: int) ->
 def _tensor_maps(kernel: WgmmaKernel, problem: Problem) -> dict[str, Any]:
     maps: dict[str, Any] = {}
     if problem.reads_operands and problem.k:
-        for index, operand in enumerate(problem.operands):
-            side = min(index, 1)
-            tile, sharers = kernel.shared_tile(side), kernel.cluster[1 - side]
-            box = tile.line, (tile.extent if tile.k_major else tile.depth) // sharers
-            found = tensor_map(operand.view, -1 if tile.k_major else -2, box, kernel.traits.tf32)
-            maps |= {"b_map": [*maps.get("b_map", []), found]} if side else {"a_map": found}
+        maps["a_maps"] = _operand_maps(kernel, 0, problem.a.view, problem.kind is not Kind.RAGGED_ROWS)
+        maps["b_maps"] = [_operand_maps(kernel, 1, b.view, True) for b in problem.bs]
     if kernel.traits.mapped_outs:
         maps["out_map"] = [tensor_map(out, -1, (kernel.piece, 16)) for out in problem.outs]
     return maps
+
+
+def _operand_maps(kernel: WgmmaKernel, side: int, view: View, trimmed: bool) -> dict[str, TensorMap]:
+    """See `fetch` in kernels/mainloops/wgmma_load.cuh."""
+    tile, sharers, rows = kernel.shared_tile(side), kernel.cluster[1 - side], view.shape[-2]
+    lines = (tile.extent if tile.k_major else tile.depth) // sharers
+    boxes = {"first": lines}
+    if tile.k_major and trimmed and rows % lines:
+        boxes["edge" if rows > lines else "first"] = rows % lines
+    inner = -1 if tile.k_major else -2
+    return {name: tensor_map(view, inner, (tile.line, count), kernel.traits.tf32) for name, count in boxes.items()}

@@ -18,6 +18,7 @@ SPLIT = Struct(
 )
 ENDS = Struct("Ends", address="u64", stride="i64", count="int", wide="int")
 DIVISOR = Struct("Divisor", value="u32", multiplier="u32", shift="u32")
+OPERAND_MAPS = Struct("OperandMaps", first="TensorMap", edge="TensorMap")
 GROUP = Struct("Group", problems="u64", visits="u64", count="int")
 
 SCHEDULER_FIELDS: dict[str, dict[str, Any]] = {
@@ -66,8 +67,8 @@ def problem_struct_of(traits: Traits) -> Struct:
 
 def params_struct(traits: Traits, with_maps: bool) -> Struct:
     maps: dict[str, Any] = {
-        "a_map": "TensorMap",
-        "b_map": ("TensorMap", traits.products),
+        "a_maps": OPERAND_MAPS,
+        "b_maps": (OPERAND_MAPS, traits.products),
         "out_map": ("TensorMap", len(traits.outs)),
     }
     return Struct(
@@ -76,6 +77,7 @@ def params_struct(traits: Traits, with_maps: bool) -> Struct:
         problem=problem_struct_of(traits),
         grid=grid_struct(traits.batch_rank),
         partials="u64",
+        promote_from="int",
         numbers=(traits.compute.cuda, traits.numbers),
         **SCHEDULER_FIELDS[traits.scheduler],
     )

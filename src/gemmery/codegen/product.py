@@ -22,8 +22,7 @@ from gemmery.planning.wgmma import BUFFER_BYTES, WgmmaKernel
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.problem.view import WIDEST_ACCESS
 
-REDUCE_THREADS = 256
-REDUCE_RUN = 4
+REDUCE_THREADS = 128
 SEARCHING_WAVES = 2
 
 _SCHEDULER_PARTS = {
@@ -34,6 +33,7 @@ _SCHEDULER_PARTS = {
     "grouped": ("search", "grouped"),
 }
 _LOADING = ("mainloops/copy.cuh", "mainloops/operands.cuh", "mainloops/promote.cuh")
+_WINDOW = ("epilogue/window.cuh", "epilogue/partials.cuh")
 
 
 def _k_alignment(kernel: Kernel) -> int:
@@ -163,7 +163,7 @@ def product_source(kernel: Kernel) -> Source:
         *(f"schedulers/{part}.cuh" for part in ("order", *_SCHEDULER_PARTS[traits.scheduler])),
         *_LOADING,
         *(f"mainloops/{part}.cuh" for part in mainloop),
-        "epilogue/window.cuh",
+        *_WINDOW,
         f"epilogue/{store}.cuh",
         f"{entry}.cuh",
     ]
@@ -177,8 +177,8 @@ def product_source(kernel: Kernel) -> Source:
 def reduce_source(kernel: Kernel) -> Source:
     functions = Functions()
     epilogue = epilogue_definitions(kernel.traits, functions)
-    constants = {**_tiling(kernel), "THREADS": REDUCE_THREADS, "RESIDENT_BLOCKS": 2, "RUN": REDUCE_RUN}
-    parts = ["work.cuh", "schedulers/order.cuh", "schedulers/spans.cuh", "epilogue/window.cuh", "reduce.cuh"]
+    constants = {**_tiling(kernel), "THREADS": REDUCE_THREADS, "RESIDENT_BLOCKS": 4}
+    parts = ["work.cuh", "schedulers/order.cuh", "schedulers/spans.cuh", *_WINDOW, "reduce.cuh"]
     return Source.assemble(
         "gemmery_reduce", params_struct(kernel.traits, False), [define(constants), functions.ops(), epilogue], parts
     )

@@ -3,18 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, NoReturn, Protocol
 
 from gemmery.errors import DeviceError, DTypeError
 from gemmery.problem.dtypes import DType
 
-Layout = tuple[Any, tuple[int, ...], tuple[int, ...], int, Any]
-"""An array's dtype, shape, strides, address modulo 16, and device, as its library gives them. A cache key."""
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Layout:
+    """All of an array but its address, as its library gives it."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    misalignment: int
+    """Its address modulo 16."""
+    device: Any
+
+
+layout_of = lru_cache(maxsize=65536)(Layout)
+"""Equal layouts are one object. So they are quick to compare, and a large group leaves no garbage to collect."""
 
 
 class Framework(Protocol):
     name: str
     strides_in_bytes: bool
+
+    def __hash__(self) -> int: ...
 
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         """Layouts and addresses. An input that cannot be read as it lies is replaced, in `arrays`, by a copy."""

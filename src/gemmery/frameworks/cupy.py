@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 
 from gemmery.errors import DTypeError
-from gemmery.frameworks.base import Framework, Layout, refuse_foreign
+from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
 from gemmery.problem.dtypes import DType
 
 
@@ -24,7 +24,7 @@ class CuPyAdapter:
                 refuse_foreign(array, self.name)
             memory = array.data
             addresses.append(memory.ptr)
-            layouts.append((array.dtype, array.shape, array.strides, memory.ptr & 15, memory.device_id))
+            layouts.append(layout_of(array.dtype, array.shape, array.strides, memory.ptr & 15, memory.device_id))
         return layouts, addresses
 
     def gpu_index(self, device: Any) -> int | None:

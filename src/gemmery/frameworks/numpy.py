@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmery.errors import DTypeError, ShapeError
-from gemmery.frameworks.base import Framework, Layout, refuse_foreign
+from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
 from gemmery.problem.dtypes import DType
 
 _PLAIN = (np.ndarray, np.memmap, np.matrix)
@@ -34,7 +34,7 @@ class NumPyAdapter:
                     raise ShapeError("out is byte-swapped, or not aligned to its own elements: pass an ordinary array")
                 array = arrays[index] = array.astype(array.dtype.newbyteorder("="))
             addresses.append(array.ctypes.data)
-            layouts.append((array.dtype, array.shape, array.strides, addresses[-1] & 15, None))
+            layouts.append(layout_of(array.dtype, array.shape, array.strides, addresses[-1] & 15, None))
         return layouts, addresses
 
     def gpu_index(self, device: Any) -> int | None:

@@ -9,7 +9,7 @@ import torch
 from torch.autograd import forward_ad
 
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
-from gemmery.frameworks.base import Framework, Layout, refuse_foreign
+from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
 from gemmery.problem.dtypes import ALL_TYPES, DType
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -30,7 +30,7 @@ class TorchAdapter:
                     tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
                 address = tensor.data_ptr()
                 addresses.append(address)
-                layouts.append((tensor.dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
+                layouts.append(layout_of(tensor.dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
         except RuntimeError as error:
             if isinstance(error, DeviceError):
                 raise
@@ -58,7 +58,7 @@ class TorchAdapter:
         return int(device.index)
 
     def stream(self, gpu_index: int) -> int:
-        return torch._C._cuda_getCurrentRawStream(gpu_index)
+        return int(torch._C._cuda_getCurrentRawStream(gpu_index))
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
         tensor = like.new_empty(shape, dtype=_DTYPES[dtype])

@@ -139,13 +139,16 @@ template <int N> DEVICE void store_matrices(u32 row, const Vector<u32, N>& r) {
 
 // ---- Asynchronous copies by threads (cp.async)
 
-// Copies `valid` bytes and fills the rest of BYTES with zeros.
+// Unless `valid`, it reads nothing and writes zeros.
+#define CP_ASYNC(cache)                                                             \
+  asm volatile(                                                                     \
+      "{.reg .pred skip;\nsetp.eq.b32 skip, %2, 0;\n"                               \
+      "cp.async." cache ".shared.global.L2::128B [%0], [%1], %3, skip;}" ::"r"(to), \
+      "l"(from), "r"(valid), "n"(BYTES)                                             \
+      : "memory")
 template <int BYTES> DEVICE void copy_async(u32 to, u64 from, u32 valid) {
-  if constexpr (BYTES == 16)
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(valid) : "memory");
-  else
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(to), "l"(from), "r"(valid), "n"(BYTES)
-                 : "memory");
+  if constexpr (BYTES == 16) CP_ASYNC("cg");
+  else CP_ASYNC("ca");
 }
 DEVICE void commit_copies() {
 #if __CUDA_ARCH__ >= 800

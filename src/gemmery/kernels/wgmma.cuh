@@ -27,12 +27,18 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       turn_phase ^= 1;
       ptx::sync_warp();
     }
-    Sums sums;
-    mainloop.sum(work, sums, [&] {
+    auto issued = [&] {
       if (PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
-      more = next(following, true);  // Its divisions hide behind the last wgmma.
-    });
-    store.run(params, work, sums);
+      more = next(following, true);  // This hides behind the last wgmma.
+    };
+    if (work.m + int(mainloop.group_row) >= work.m_end || work.n >= work.problem->n) {
+      mainloop.pass(work);
+      issued();
+    } else {
+      Sums sums;
+      mainloop.sum(params, work, sums, issued);
+      store.run(params, work, sums);
+    }
   }
   store.finish();
 }
@@ -41,8 +47,8 @@ KERNEL(Params) {
   const u32 warp_index = warp();
   if (warp_index == 0) Ring::create();
   if (TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) {
-    ptx::prefetch_map(params.a_map);
-    for (const TensorMap& map : params.b_map) ptx::prefetch_map(map);
+    ptx::prefetch_map(params.a_maps.first);
+    for (const OperandMaps& maps : params.b_maps) ptx::prefetch_map(maps.first);
   }
   ptx::sync_block();
   if constexpr (CLUSTER > 1) ptx::sync_cluster<false>();

@@ -1,7 +1,7 @@
 """Estimates a kernel's time from a model of waves, tensor cores and memory. Nothing is timed at run time.
 
-Times are in cycles of an H100 at about 1.7 GHz. The constants were fitted there, to the timings
-that tools/sweep.py takes, and serve other GPUs as they are.
+Times are in cycles of a nominal clock. tools/fit.py fitted the floats below to timings that
+tools/sweep.py took on an H100 80GB HBM3, and they serve other GPUs as they are.
 """
 
 from __future__ import annotations
@@ -12,109 +12,169 @@ from typing import NamedTuple
 from gemmery.arithmetic import ceil_div
 from gemmery.planning.kernel import Kernel
 from gemmery.planning.multistage import MultistageKernel
+from gemmery.planning.shared_tile import BANK_ROW
 from gemmery.planning.wgmma import WgmmaKernel
 from gemmery.schedule.split import Split
 
 CYCLES_PER_MICROSECOND = 1700
 
-MEMORY_BYTES_PER_CYCLE = 1700.0
-L2_BYTES_PER_CYCLE = 5000.0
-BLOCK_BYTES_PER_CYCLE = 60.0
-"""What one multiprocessor can take in."""
-LAUNCH = 3500.0
-CLUSTER_LAUNCH = 500.0
-STEP = 30.0
-TILE = 400.0
-STORE_PER_BYTE = 0.02
-MASKED_STORE_PER_ACCESS = 0.08
-REDUCTION_LAUNCH = 3000.0
-PARTIAL_BYTES_PER_CYCLE = 1200.0
-OVERLAP = 6.0
-"""The norm that combines costs which mostly, but not wholly, hide behind each other."""
+# Memory, in bytes a cycle.
+MEMORY_RATE = 1750.0
+L2_RATE = 5500.0
+BLOCK_RATE = 80.0  # What one multiprocessor can take in.
+BLOCK_MEMORY_RATE = 40.0  # And what it can draw from beyond the L2 cache.
 
-MULTISTAGE_STEP = 60.0
-MULTISTAGE_TILE = 2500.0
+# Once for each call.
+LAUNCH = 3000.0
+CLUSTER_LAUNCH = 100.0
+REDUCTION_LAUNCH = 2500.0
+PARTIAL_RATE = 1200.0
+STREAMED = 1.1  # Spans at unrelated places along K share less of the cache.
+
+# Costs that partly hide behind each other are combined by a norm: 1 would add them, and infinity take the larger.
+OVERLAP = 6.0
+PINGPONG_OVERLAP = 2.0
 MULTISTAGE_OVERLAP = 2.0
+IDLE_GAIN = 0.1  # With few multiprocessors busy, each has more power and bandwidth.
+IMBALANCE = 0.4  # Of the longest tile, where tiles differ.
+
+# The wgmma mainloop. The first four are factors on the hardware's peak rates.
+WGMMA = 1.05
+PROMOTED = 1.15
+LONE_PROMOTED = 1.3  # With no second warpgroup to fill the gaps.
+SHARED = 1.0
+STRADDLING = 1.5  # On loads whose lines do not start on a cache line.
+STEP = 20.0
+THREAD_ACCESS = 25.0  # For each copy that a load thread makes.
+TILE = 400.0
+PINGPONG_EPILOGUE = 1.2  # One warpgroup takes longer than two, but hides behind the other's mainloop.
+
+# The epilogue, for each element.
+STORED_BYTE = 0.015
+MASKED_ACCESS = 0.04
+EPILOGUE_STEP = 0.02
+ARGUMENT = 0.08
+
+# The mma and simt mainloops: multiply-adds a cycle, for elements of one byte.
+MMA_RATE = 5120.0
+F64_MMA_RATE = 1100.0
+SIMT_RATE = 480.0
+MULTISTAGE_SHARED = 1.0
+SIMT_SHARED = 4.0
+MULTISTAGE_ACCESS = 2.0
+MULTISTAGE_STEP = 100.0
+MULTISTAGE_TILE = 2500.0
 
 
 class Shape(NamedTuple):
-    """`count` matrices that are alike."""
+    """So many `copies` of a matrix product."""
 
     m: int
     n: int
     k: int
-    count: float  # type: ignore[assignment]
+    copies: float
+
+
+class _Cycles(NamedTuple):
+    step: float
+    epilogue: float
 
 
 def _combined(norm: float, *costs: float) -> float:
     return float(sum(cost**norm for cost in costs) ** (1 / norm))
 
 
-def _wgmma_cycles(kernel: WgmmaKernel, shape: Shape, busy: float) -> tuple[float, float]:
-    m, n, k = kernel.tile
-    instructions = m // 64 * k // kernel.instruction[2]
-    math = instructions * kernel.width / 2
-    shared = instructions * (16 + kernel.width / 4) + kernel.stage_bytes / 256
-    a_bytes, b_bytes = kernel.tile_bytes
-    fetched = a_bytes * min(1, shape.m / m) / kernel.cluster[1] + b_bytes / kernel.cluster[0]
-    feed = max(fetched * busy / L2_BYTES_PER_CYCLE, kernel.stage_bytes / BLOCK_BYTES_PER_CYCLE)
-    step = _combined(OVERLAP, math, shared, feed) + STEP
-    store = TILE
-    for out in kernel.traits.outs:
-        store += (
-            min(m, shape.m)
-            * n
-            * (out.dtype.size * STORE_PER_BYTE + (not kernel.traits.mapped_outs) * MASKED_STORE_PER_ACCESS / out.vector)
-        )
-    return step, store
+def _accesses(kernel: Kernel, threads: int) -> float:
+    """A thread's copies in one K step. Those that go through registers count four times."""
+    copies = [(kernel.shared_tile(side), kernel.thread_copy(side)) for side in (0, 1)]
+    return sum(
+        tile.extent
+        * tile.parts
+        * tile.depth
+        / copy.vector
+        / threads
+        * (1 if copy.asynchronous else 4)
+        * max(1, 4 / copy.lanes)
+        for tile, copy in copies
+    )
 
 
-def _multistage_cycles(kernel: MultistageKernel, busy: float, sharing: float) -> tuple[float, float]:
+def _epilogue(kernel: Kernel, rows: int) -> float:
+    traits = kernel.traits
+    each = sum(
+        out.dtype.size * STORED_BYTE + (not traits.mapped_outs) * MASKED_ACCESS / out.vector for out in traits.outs
+    )
+    each += EPILOGUE_STEP * sum(len(op.cuda) // 16 + 1 for op, _ in traits.program.steps if not isinstance(op, str))
+    each += ARGUMENT * sum(arg.rows_differ and arg.columns_differ for arg in traits.args)
+    return rows * kernel.tile[1] * each
+
+
+def _wgmma_cycles(kernel: WgmmaKernel, shape: Shape, busy: float) -> _Cycles:
+    (m, n, k), rows = kernel.tile, min(kernel.tile[0], shape.m)
+    instructions = (
+        min(kernel.tile_groups, ceil_div(rows, 64 * kernel.m_blocks)) * kernel.m_blocks * k // kernel.instruction[2]
+    )
+    promotion = 1 if not kernel.traits.promoted else PROMOTED if kernel.tile_groups > 1 else LONE_PROMOTED
+    loaded = [
+        size * min(1, extent / side) for size, extent, side in zip(kernel.tile_bytes, shape, (m, n), strict=False)
+    ]
+    shared = SHARED * (instructions * (16 + kernel.width / 4) + sum(loaded) / 256)
+    if not kernel.shared_tile(1).k_major and n * kernel.traits.b.element.size % BANK_ROW:
+        loaded[1] *= STRADDLING
+    fetched = loaded[0] / kernel.cluster[1] + loaded[1] / kernel.cluster[0]
+    feed = fetched / BLOCK_RATE if kernel.traits.mapped_operands else THREAD_ACCESS * _accesses(kernel, 128)
+    step = _combined(
+        OVERLAP, WGMMA * promotion * instructions * kernel.width / 2, shared, feed, fetched * busy / L2_RATE
+    )
+    return _Cycles(step + STEP, TILE + _epilogue(kernel, m if kernel.m_blocks == 1 else rows))
+
+
+def _multistage_cycles(kernel: MultistageKernel, shape: Shape, busy: float, sharing: float) -> _Cycles:
     """The multiprocessor's time for one block, where `sharing` blocks hide each other's waits."""
     (m, n, k), (warp_m, warp_n, _), size = kernel.tile, kernel.warp_tile, kernel.traits.a.element.size
-    warps = kernel.threads // 32
-    rate = (512 if kernel.is_simt else 1024 if size == 8 else 5120) / size  # Multiply-adds in a cycle.
-    math = m * n * k * kernel.traits.products / rate / min(1, warps * sharing / 4)
-    shared = (
-        warps * (warp_m + warp_n * kernel.traits.products) * k * size * (4 if kernel.is_simt else 1)
-        + kernel.stage_bytes
-    ) / 128
-    feed = kernel.stage_bytes * max(busy / L2_BYTES_PER_CYCLE, 1 / BLOCK_BYTES_PER_CYCLE)
-    step = _combined(MULTISTAGE_OVERLAP, math, shared, feed) + MULTISTAGE_STEP / sharing
-    return step, (MULTISTAGE_TILE + m * n * kernel.traits.sum.size * STORE_PER_BYTE) / sharing
+    warps, products = kernel.threads // 32, kernel.traits.products
+    rate = (SIMT_RATE if kernel.is_simt else F64_MMA_RATE if size == 8 else MMA_RATE) / size
+    math = (m * n * k * products / rate + MULTISTAGE_ACCESS * _accesses(kernel, 128)) / min(1, warps * sharing / 4)
+    fragments = warps * (warp_m + warp_n * products) * k * size * (SIMT_SHARED if kernel.is_simt else MULTISTAGE_SHARED)
+    feed = kernel.stage_bytes * max(busy / L2_RATE, 1 / BLOCK_RATE)
+    step = _combined(MULTISTAGE_OVERLAP, math, (fragments + kernel.stage_bytes) / 128, feed)
+    return _Cycles(step + MULTISTAGE_STEP / sharing, (MULTISTAGE_TILE + _epilogue(kernel, min(m, shape.m))) / sharing)
+
+
+def _waves(items: float, lanes: int) -> float:
+    whole, rest = divmod(items, lanes)
+    return whole + (rest > 0) * (1 - IDLE_GAIN * (1 - rest / lanes))
 
 
 def estimate(kernel: Kernel, shapes: Sequence[Shape], split: Split | None = None) -> float:
     traits, lanes = kernel.traits, max(1, kernel.target.sms // kernel.cluster_size)
-    counts = [kernel.tiles(shape.m, shape.n) * shape.count for shape in shapes]
+    counts = [kernel.tiles(shape.m, shape.n) * shape.copies for shape in shapes]
     items = sum(counts) + (split.spans - split.tiles if split else 0)
     busy = min(items, lanes) * kernel.cluster_size
-    total = longest = traffic = partials = 0.0
+    pingpong = isinstance(kernel, WgmmaKernel) and kernel.pingpong
+    total = longest = traffic = 0.0
+    once = LAUNCH + CLUSTER_LAUNCH * (kernel.cluster_size > 1)
     for shape, tiles in zip(shapes, counts, strict=True):
         if isinstance(kernel, WgmmaKernel):
-            step, store = _wgmma_cycles(kernel, shape, busy)
+            step, epilogue = _wgmma_cycles(kernel, shape, busy)
         else:
             assert isinstance(kernel, MultistageKernel)
-            step, store = _multistage_cycles(kernel, busy, min(kernel.resident_blocks, -(-items // lanes)))
+            step, epilogue = _multistage_cycles(kernel, shape, busy, min(kernel.resident_blocks, -(-items // lanes)))
         mainloop = ceil_div(shape.k, kernel.tile[2]) * step
-        pingpong = isinstance(kernel, WgmmaKernel) and kernel.pingpong
-        tile = _combined(OVERLAP, mainloop, mainloop / 2 + store) if pingpong else mainloop + store
+        tile = _combined(PINGPONG_OVERLAP, mainloop, PINGPONG_EPILOGUE * epilogue) if pingpong else mainloop + epilogue
         if split:
-            whole_waves, span_waves = -(-(tiles - split.tiles) // lanes), ceil_div(split.spans, lanes)
-            total = whole_waves * tile + span_waves * (ceil_div(split.run_steps, split.run_spans) * step + store)
-            rows = min(kernel.tile[0], shape.m) * kernel.cluster_size
-            partials = (
-                REDUCTION_LAUNCH
-                + split.slots * rows * kernel.tile[1] * traits.products * traits.sum.size / PARTIAL_BYTES_PER_CYCLE
+            span = ceil_div(split.run_steps, split.run_spans) * step * (STREAMED if split.runs < split.tiles else 1)
+            total = _waves(tiles - split.tiles, lanes) * tile + _waves(split.spans, lanes) * (span + epilogue)
+            elements = (
+                split.slots * kernel.cluster_size * min(kernel.tile[0], shape.m) * kernel.tile[1] * traits.products
             )
+            once += REDUCTION_LAUNCH + elements * traits.sum.size / PARTIAL_RATE
         elif len(shapes) == 1:
-            total = -(-tiles // lanes) * tile
+            total = _waves(tiles, lanes) * tile
         else:
             total += tiles * tile / lanes
             longest = max(longest, tile)
-        tail = 2 * store if pingpong else 0
         inputs = shape.k * (shape.m * traits.a.source.size + shape.n * traits.products * traits.b.source.size)
-        traffic += shape.count * (inputs + shape.m * shape.n * sum(out.dtype.size for out in traits.outs))
-    compute = max(total + longest / 3, longest) + tail
-    launch = LAUNCH + CLUSTER_LAUNCH * (kernel.cluster_size > 1)
-    return launch + _combined(OVERLAP, compute, traffic / MEMORY_BYTES_PER_CYCLE) + partials
+        traffic += shape.copies * (inputs + shape.m * shape.n * sum(out.dtype.size for out in traits.outs))
+    compute = max(total + IMBALANCE * longest, longest) + pingpong * epilogue
+    return once + _combined(OVERLAP, compute, traffic / MEMORY_RATE, traffic / busy / BLOCK_MEMORY_RATE)

@@ -72,6 +72,11 @@ class Kernel(ABC):
     def resident_blocks(self) -> int:
         """How many blocks a multiprocessor runs at once."""
 
+    @property
+    @abstractmethod
+    def spare_registers(self) -> int:
+        """An estimate. Below 0 the compiler is likely to spill."""
+
     @abstractmethod
     def shared_tile(self, operand: int) -> SharedTile:
         """Of A (0) or of the Bs (1)."""

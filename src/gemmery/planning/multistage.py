@@ -111,6 +111,10 @@ class MultistageKernel(Kernel):
         fragments = 2 * values * self.traits.a.element.size // 4
         return round_up(self.sum_registers + fragments + WORKING_REGISTERS, 8)
 
+    @property
+    def spare_registers(self) -> int:
+        return min(MAX_REGISTERS, REGISTER_FILE // self.threads) - self.registers
+
     @cached_property
     def stages(self) -> int:
         by_registers = max(1, REGISTER_FILE // (self.threads * self.registers))

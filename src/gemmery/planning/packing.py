@@ -47,6 +47,8 @@ class Staged:
     traits: Traits
     packs: tuple[Pack | None, ...]
     """For A, then for each B."""
+    promote_from: int
+    """Before this K, products are so small that they need no promotion."""
 
 
 def stage(problem: Problem, mainloop: str, target: Target, grouped: bool) -> Staged:
@@ -63,7 +65,9 @@ def stage(problem: Problem, mainloop: str, target: Target, grouped: bool) -> Sta
     packs: list[Pack | None] = []
     for side, (operands, reuse) in enumerate((([problem.a], problem.n), (problem.bs, problem.m))):
         element, inner = elements[side], operands[0].view.inner_axis
-        if element.size == 1 or (mainloop == "wgmma" and element.size == 4):
+        # A group of rows starts anywhere, and a tensor map's inner coordinate must be aligned.
+        ragged = side == 0 and problem.kind is Kind.RAGGED_ROWS
+        if element.size == 1 or (mainloop == "wgmma" and (element.size == 4 or ragged)):
             inner = -1
         if mainloop == "simt":
             inner = -2
@@ -81,7 +85,12 @@ def stage(problem: Problem, mainloop: str, target: Target, grouped: bool) -> Sta
         problem = replace(problem, a=a, bs=tuple(bs))
     promoted = in_pieces or (elements[0] in dtypes.FP8 and problem.precision != "fast_accumulate")
     traits = Traits.of(problem, elements, promoted, grouped)
-    return Staged(problem, replace(traits, tf32=False) if mainloop == "simt" else traits, tuple(packs))
+    return Staged(
+        problem,
+        replace(traits, tf32=False) if mainloop == "simt" else traits,
+        tuple(packs),
+        problem.k * 5 // 6 * in_pieces,
+    )
 
 
 def _elements(problem: Problem, mainloop: str, target: Target) -> tuple[DType, DType]:

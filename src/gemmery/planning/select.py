@@ -22,6 +22,8 @@ from gemmery.schedule.split import Split
 
 MAX_PARTIAL_BYTES = 64 << 20
 """Unless the caller asks for the split."""
+SPLIT_REGISTERS = 20
+"""What the scheduler of split tiles takes beyond the dense one."""
 THIN_ROWS = 64
 """Up to here, converting fp8 weights inside the mma mainloop beats packing them for wgmma."""
 UNEVEN_GROUPS = (0.45, 0.8, 1.2, 1.55)
@@ -143,7 +145,8 @@ def _splits(kernel: Kernel, problem: Problem, wanted: int | str | None) -> Itera
     tiles, steps = kernel.tiles(problem.m, problem.n) * problem.matrices, ceil_div(problem.k, kernel.tile[2])
     clusters = kernel.resident_clusters
     options: list[int | str] = [wanted or 1]
-    if wanted is None and kernel.traits.scheduler == "dense" and not problem.batch_invariant and steps > 1:
+    may_split = kernel.traits.scheduler == "dense" and kernel.spare_registers >= SPLIT_REGISTERS
+    if wanted is None and may_split and not problem.batch_invariant and steps > 1:
         options += sorted(
             {count for count in (2, 3, 4, clusters // tiles // 2, clusters // tiles) if 1 < count <= clusters // tiles}
         )
@@ -181,7 +184,7 @@ def choices(setting: Setting, config: Config, shapes: Sequence[Shape] | None = N
     found = [
         Choice(setting, shapes, kernel, split, split_k, config.band or DEFAULT_BAND, estimate(kernel, shapes, split))
         for kernel in setting.kernels
-        if sum(kernel.tiles(shape.m, shape.n) * shape.count for shape in shapes) <= MAX_EXTENT
+        if sum(kernel.tiles(shape.m, shape.n) * shape.copies for shape in shapes) <= MAX_EXTENT
         for split_k, split in _splits(kernel, problem, config.split_k)
     ]
     if not found:

@@ -46,11 +46,11 @@ class Load:
     grain: int = 0
 
     @staticmethod
-    def of(operands: Sequence[Operand], element: DType, k_multiple: int = 0) -> Load:
-        """Every K range begins at a multiple of `k_multiple`, where 0 stands for any power of two."""
+    def of(operands: Sequence[Operand], element: DType, cuts: tuple[int, int] = (0, 0)) -> Load:
+        """Groups may begin and end at any multiple of `cuts`, along the rows and along K. 0 means nowhere."""
         first = operands[0]
         inner = first.view.inner_axis
-        vector = math.gcd(*(operand.view.vector(inner) for operand in operands), k_multiple if inner == -1 else 0)
+        vector = math.gcd(*(operand.view.vector(inner) for operand in operands), first.view.shape[inner], cuts[inner])
         contiguous = all(operand.view.is_contiguous(inner) for operand in operands)
         return Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain)
 
@@ -96,13 +96,13 @@ class Traits:
 
     @staticmethod
     def of(problem: Problem, elements: tuple[DType, DType], promoted: bool, grouped: bool) -> Traits:
-        k_multiple = {Kind.RAGGED_K: 1, Kind.PARTITIONED: problem.partition}.get(problem.kind, 0)
+        k_cuts = {Kind.RAGGED_K: 1, Kind.PARTITIONED: problem.partition}.get(problem.kind, 0)
         outs = tuple(Access.of(view, True) for view in problem.outs)
         traits = Traits(
             scheduler="grouped" if grouped else _SCHEDULERS[problem.kind],
             batch_rank=len(problem.batch),
-            a=Load.of([problem.a], elements[0], k_multiple),
-            b=Load.of(problem.bs, elements[1], k_multiple),
+            a=Load.of([problem.a], elements[0], (int(problem.kind is Kind.RAGGED_ROWS), k_cuts)),
+            b=Load.of(problem.bs, elements[1], (0, k_cuts)),
             products=len(problem.bs),
             outs=outs,
             args=tuple(Access.of(view, False) for view in problem.args),

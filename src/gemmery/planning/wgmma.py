@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmery.planning.config import Config, Triple
@@ -25,10 +26,10 @@ WORKING_REGISTERS = 32
 
 # (M, N of all Bs together, math warpgroups, ping-pong). Widths between the powers of two fill the last wave.
 TILES = (
-    *((128, n, 2, False) for n in (256, 208, 192, 160, 128, 104, 64, 32)),
+    *((128, n, 2, False) for n in (256, 208, 192, 160, 128, 104, 96, 64, 32)),
     *((256, n, 2, False) for n in (192, 128, 104)),
-    *((64, n, 1, False) for n in (256, 128, 104, 64, 32, 16)),
-    *((128, n, 2, True) for n in (208, 192, 128)),
+    *((64, n, 1, False) for n in (256, 128, 104, 64, 48, 32, 16)),
+    *((128, n, 2, True) for n in (208, 192, 160, 128)),
     *((64, n, 2, True) for n in (256, 128, 64)),
 )
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
@@ -127,15 +128,23 @@ class WgmmaKernel(Kernel):
             return 0, 0
         if self.groups == 3:
             return (80, 144) if self.thread_loads else (32, 160)
-        return (104, 200) if self.thread_loads else (24, 240) if self.sum_registers > 192 else (40, 232)
+        if self.thread_loads:
+            return 104, 200
+        return (24, 240) if self.sum_registers + self.traits.block_scaled > 192 else (40, 232)
 
     @property
-    def holds_arguments(self) -> bool:
-        """Whether a piece of each full-matrix argument fits in registers beside the sums."""
+    def spare_registers(self) -> int:
+        """The mainloop holds two steps' scales, and the epilogue a piece of each full-matrix argument."""
         pieces = sum(
             self.piece * arg.dtype.size // 8 for arg in self.traits.args if arg.rows_differ and arg.columns_differ
         )
-        return self.m_blocks * self.width // 2 + WORKING_REGISTERS + pieces <= (self.registers[1] or MAX_REGISTERS)
+        scales = (
+            self.traits.block_scaled
+            * 2
+            * (2 * self.m_blocks + self.width // math.gcd(self.tile[1], self.traits.b.grain))
+        )
+        needed = max(self.sum_registers + scales, self.m_blocks * self.width // 2 + pieces)
+        return (self.registers[1] or MAX_REGISTERS) - WORKING_REGISTERS - needed
 
     @property
     def piece(self) -> int:
@@ -165,9 +174,9 @@ class WgmmaKernel(Kernel):
         return SharedTile(load.element, k_major, self.tile[operand], self.tile[2], (1, self.traits.products)[operand])
 
     def thread_copy(self, operand: int) -> ThreadCopy:
-        return ThreadCopy.of(
-            (self.traits.a, self.traits.b)[operand], self.shared_tile(operand), self.target.arch, self.traits.tf32
-        )
+        load = (self.traits.a, self.traits.b)[operand]
+        load = load if self.thread_loads else replace(load, vector=1)  # Unused, and it must not cost a compile.
+        return ThreadCopy.of(load, self.shared_tile(operand), self.target.arch, self.traits.tf32)
 
 
 def candidates(traits: Traits, config: Config, target: Target) -> list[Kernel]:
@@ -202,4 +211,4 @@ def candidates(traits: Traits, config: Config, target: Target) -> list[Kernel]:
         return kernel
 
     kernels = legal(make, itertools.product(shapes, clusters))
-    return [kernel for kernel in kernels if isinstance(kernel, WgmmaKernel) and kernel.holds_arguments] or kernels
+    return [kernel for kernel in kernels if kernel.spare_registers >= 0] or kernels

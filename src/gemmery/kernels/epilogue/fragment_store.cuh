@@ -98,7 +98,8 @@ struct FragmentStore {
       for (int r = 0; r < Sums::ROWS; ++r)
 #pragma unroll
         for (int c = 0; c < Sums::COLUMNS; c += 2)
-          partials.store<2>(window.from(lane() / 4, 0), Sums::row(r), Sums::column(c), pair(sums, r, c));
+          if (Sums::row(r) + int(lane() / 4) < window.rows)
+            partials.store<2>(pair(sums, r, c), Sums::row(r), Sums::column(c));
       return;
     }
 #pragma unroll

@@ -48,7 +48,6 @@ DEVICE Window::SumRuns<Map::VECTOR> staged_runs(u32 row, u32 column) {
 DEVICE void store_mapped(const Params& params, const Work& work, const Mainloop& mainloop, Sums& sums) {
   const u32 row = first_row(Map::STEP_ROWS * Map::STEPS), column = lane() % Map::ACCESS_WIDTH * Map::VECTOR;
   const Window window = Window(params, work).from(row, column);
-  const Partials partials(params, work.slot, row, column);
 #pragma unroll
   for (int step = 0; step < Map::STEPS; ++step) {
     if (step * Map::STEP_ROWS >= work.m_end - work.m) break;
@@ -60,8 +59,9 @@ DEVICE void store_mapped(const Params& params, const Work& work, const Mainloop&
       const int down = i / Map::COLUMN_ITERATIONS * Map::ACCESS_ROWS;
       const int along = i % Map::COLUMN_ITERATIONS * Map::ACCESS_WIDTH * Map::VECTOR;
       const auto runs = staged_runs(first_row(Map::STEP_ROWS) + down, column + along);
-      if (!SPLITS || work.slot == WHOLE) window.apply_and_store<Map::VECTOR>(step * Map::STEP_ROWS + down, along, runs);
-      else partials.store<Map::VECTOR>(window, step * Map::STEP_ROWS + down, along, runs);
+      const int below = step * Map::STEP_ROWS + down;
+      if (!SPLITS || work.slot == WHOLE) window.apply_and_store<Map::VECTOR>(below, along, runs);
+      else if (below < window.rows) Partials(params, work.slot, row + below, column + along).store<Map::VECTOR>(runs);
     }
   }
   ptx::sync_block();

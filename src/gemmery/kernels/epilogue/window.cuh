@@ -118,22 +118,3 @@ template <int HELPERS> DEVICE void prefetch_arguments(const Params& params, cons
     }
   });
 }
-
-// The partial sums of a split tile wait in the workspace, as a row-major tile for each product.
-struct Partials {
-  u64 origin;
-
-  static constexpr u64 SLOT_BYTES = PRODUCTS * TILE_M * TILE_N * sizeof(Sum);
-
-  DEVICE Partials(const Params& params, int slot, u32 row, u32 column)
-      : origin(params.partials + slot * SLOT_BYTES + (row * TILE_N + column) * sizeof(Sum)) {}
-  DEVICE u64 address(int product, int row, int column) const {
-    return origin + ((product * TILE_M + row) * TILE_N + column) * sizeof(Sum);
-  }
-
-  template <int N> DEVICE void store(const Window& window, int row, int column, const Window::SumRuns<N>& sums) const {
-    if (row >= window.rows) return;
-#pragma unroll
-    for (int p = 0; p < PRODUCTS; ++p) ptx::store_global(address(p, row, column), sums[p]);
-  }
-};

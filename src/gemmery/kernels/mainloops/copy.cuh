@@ -2,7 +2,8 @@
 //
 // It takes any strides and alignment, converts and maps elements on the way, and writes zeros
 // outside the bounds. `Operand` is a generated struct: see codegen/operands.py. An operand's matrix
-// has a row for each M or N, and a column for each K.
+// has a row for each M or N, and a column for each K. A run of VECTOR elements is all inside the
+// bounds or all outside.
 
 // The place of element (mn, k) in an operand's tile. A tile is a run of chunks, each LINES lines of
 // LINE elements. The swizzle is the copy engine's: it spreads a column of lines over all banks.
@@ -21,7 +22,8 @@ template <class Operand, int COPIERS> struct Copier {
   static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES, PASS = COPIERS / LANES;
   static constexpr int INNER = INNER_IS_K ? TILE_K : Operand::EXTENT, OUTER = INNER_IS_K ? Operand::EXTENT : TILE_K;
   static constexpr int ACROSS = INNER / (VECTOR * LANES), ACCESSES = ACROSS * ceil_div(OUTER, PASS);
-  static constexpr int IN_FLIGHT = 8;  // Plain loads issued before the first is used.
+  static constexpr int IN_FLIGHT = least<int>(
+      16, (sizeof(Source) > 2 ? 32 : 128) / (sizeof(Source) * VECTOR));  // Plain loads before the first is used.
   using Run = Vector<Source, VECTOR>;
 
   u64 address;
@@ -29,40 +31,28 @@ template <class Operand, int COPIERS> struct Copier {
   int inner, outer, mn_count;
 
   Copier() = default;
-  DEVICE Copier(const Matrix& matrix, const Batch& batch, int mn, int mn_end)
-      : inner_stride(Operand::CONTIGUOUS ? i64(sizeof(Source))
-                     : INNER_IS_K        ? matrix.column_stride
-                                         : matrix.row_stride),
-        outer_stride(INNER_IS_K ? matrix.row_stride : matrix.column_stride),
-        inner(ptx::thread() % LANES * VECTOR),
-        outer(ptx::thread() % COPIERS / LANES),
-        mn_count(mn_end - mn) {
+  DEVICE Copier(const Matrix& matrix, const Batch& batch, int mn, int mn_end) {
+    const i64 along = INNER_IS_K ? matrix.column_stride : matrix.row_stride;
+    inner_stride = Operand::CONTIGUOUS ? sizeof(Source) : along;
+    outer_stride = INNER_IS_K ? matrix.row_stride : matrix.column_stride;
+    inner = ptx::thread() % LANES * VECTOR;
+    outer = ptx::thread() % COPIERS / LANES;
+    mn_count = mn_end - mn;
     address = address_of(matrix, batch, mn, 0) + inner * inner_stride + outer * outer_stride;
   }
 
-  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on.
+  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on, and then zeros.
   DEVICE void copy(const Compute* numbers, u32 tile, int part, int k, int k_count) const {
-    if (mn_count >= Operand::EXTENT && k_count == TILE_K)
-      copy_masked(numbers, tile, part, k, INNER, OUTER, Index<false>{});
-    else
-      copy_masked(numbers, tile, part, k, INNER_IS_K ? k_count : mn_count, INNER_IS_K ? mn_count : k_count,
-                  Index<true>{});
-  }
-
-  template <class Masked> DEVICE void copy_masked(const Compute* numbers, u32 tile, int part, int k, int inner_count,
-                                                  int outer_count, Masked) const {
+    const int inner_left = (INNER_IS_K ? k_count : mn_count) - inner,
+              outer_left = (INNER_IS_K ? mn_count : k_count) - outer;
     u64 line = address + k * (INNER_IS_K ? inner_stride : outer_stride);
-    const int inner_left = inner_count - inner, outer_left = outer_count - outer;
     auto along = [](int i) { return i % ACROSS * LANES * VECTOR; };
     auto down = [](int i) { return i / ACROSS * PASS; };
     auto exists = [&](int i) { return i < ACCESSES && (down(i) + PASS <= OUTER || outer + down(i) < OUTER); };
+    auto valid = [&](int i) { return down(i) < outer_left && along(i) < inner_left; };
     auto source = [&](int i) {  // Called for each i in turn. A running address needs fewer registers.
       if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
       return line + along(i) * inner_stride;
-    };
-    auto valid = [&](int i) {
-      if (!Masked::VALUE) return VECTOR;
-      return down(i) < outer_left ? least(most(inner_left - along(i), 0), VECTOR) : 0;
     };
     auto target = [&](int i, int element) {
       const u32 x = inner + along(i) + element, y = outer + down(i);
@@ -72,14 +62,16 @@ template <class Operand, int COPIERS> struct Copier {
     if constexpr (Operand::ASYNC) {
 #pragma unroll
       for (int i = 0; i < ACCESSES; ++i)
-        if (exists(i)) ptx::copy_async<VECTOR * sizeof(Source)>(target(i, 0), source(i), valid(i) * sizeof(Source));
+        if (exists(i)) ptx::copy_async<sizeof(Run)>(target(i, 0), source(i), valid(i));
     } else {
 #pragma unroll
       for (int first = 0; first < ACCESSES; first += IN_FLIGHT) {
-        Bits<Run> loaded[IN_FLIGHT];
+        Bits<Run> loaded[IN_FLIGHT] = {};
 #pragma unroll
-        for (int i = first; i < first + IN_FLIGHT; ++i)
-          if (exists(i)) loaded[i - first] = load(source(i), valid(i));
+        for (int i = first; i < first + IN_FLIGHT; ++i) {
+          const u64 from = source(i);
+          if (exists(i) && valid(i)) loaded[i - first] = ptx::load_global<Bits<Run>>(from);
+        }
 #pragma unroll
         for (int i = first; i < first + IN_FLIGHT; ++i) {
           if (!exists(i)) continue;
@@ -95,23 +87,14 @@ template <class Operand, int COPIERS> struct Copier {
     }
   }
 
-  static DEVICE Bits<Run> load(u64 from, int valid) {
-    if (valid == VECTOR) return ptx::load_global<Bits<Run>>(from);
-    Run loaded = {};
-#pragma unroll
-    for (int e = 0; e < VECTOR - 1; ++e)
-      if (e < valid) loaded[e] = ptx::load_global<Source>(from + e * sizeof(Source));
-    return bit_cast<Bits<Run>>(loaded);
-  }
-
-  static DEVICE Vector<Element, VECTOR> transform(const Compute* numbers, Run loaded, int valid) {
+  static DEVICE Vector<Element, VECTOR> transform(const Compute* numbers, Run run, bool valid) {
     if constexpr (Operand::MAPPED) {
 #pragma unroll
       for (int e = 0; e < VECTOR; ++e)
-        if (e < valid) loaded[e] = convert<Source>(Operand::map(numbers, convert<Compute>(loaded[e])));
+        if (valid) run[e] = convert<Source>(Operand::map(numbers, convert<Compute>(run[e])));
     }
-    if constexpr (SAME<Source, Element>) return loaded;
-    else if constexpr (IS_INTEGER<Source>) return convert_all<Element>(loaded);
-    else return convert_all<Element>(convert_all<float>(loaded));
+    if constexpr (SAME<Source, Element>) return run;
+    else if constexpr (IS_INTEGER<Source>) return convert_all<Element>(run);
+    else return convert_all<Element>(convert_all<float>(run));
   }
 };

@@ -45,8 +45,7 @@ struct Mainloop {
       }
   }
 
-  template <class Total> DEVICE void promote(const Work& work, int k, Total& total, Total& sums) const {
-    const Scales<Total> scales(work, warp_m * WARP_M + C::row(lane(), 0), warp_n * WARP_N + C::column(lane(), 0), k);
+  template <class Total> static DEVICE void promote(const Scales<Total>& scales, Total& total, Total& sums) {
 #pragma unroll
     for (int i = 0; i < PRODUCTS * Sums::ROWS * Sums::COLUMNS; ++i) {
       const int p = i / (Sums::ROWS * Sums::COLUMNS), r = i / Sums::COLUMNS % Sums::ROWS, c = i % Sums::COLUMNS;
@@ -59,7 +58,8 @@ struct Mainloop {
     const Steps steps(work);
     const StageCopier<THREADS> copier(work);
     auto fill = [&](int step, u32 stage) {
-      if (step < steps.count)
+      // Past the last step this only writes zeros. With no branch, copies are scheduled among the math.
+      if ((A::ASYNC && B::ASYNC) || step < steps.count)
         copier.copy(params, ptx::shared_base() + stage * STAGE_BYTES, steps.begin(step), steps.length(step));
       ptx::commit_copies();
     };
@@ -71,6 +71,7 @@ struct Mainloop {
 #pragma unroll 1
     for (int step = 0; step < STAGES - 1; ++step) fill(step, step);
     Sums sums = {}, total = {};
+    ScaleReader<Sums> scales(work, steps, warp_m * WARP_M + C::row(lane(), 0), warp_n * WARP_N + C::column(lane(), 0));
     await_stage();
     Operands next = load(0, 0);
     u32 reading = 0, writing = STAGES - 1;
@@ -88,8 +89,9 @@ struct Mainloop {
         next = load(reading, k % WARP_K);
         multiply_all(sums, current);
       }
-      if constexpr (PROMOTED) promote(work, steps.begin(step), total, sums);
+      if constexpr (PROMOTED) promote(scales.take(step), total, sums);
     }
+    ptx::wait_copies<0>();
     return PROMOTED ? total : sums;
   }
 };

@@ -2,35 +2,57 @@
 // total in true f32. It keeps long sums accurate, and is where block scales apply.
 //
 // `Sums` is a mainloop's accumulators. A thread holds ROWS x COLUMNS of them for each product, at
-// row `first_row() + row(r)` and column `first_column() + column(c)` of the tile.
+// row `first_row + row(r)` and column `first_column + column(c)` of the tile.
+
+constexpr bool BLOCK_SCALED = A::SCALE_GRAIN || B::SCALE_GRAIN;
 
 template <class Sums> struct Scales {
   static constexpr int GROUPS = Sums::COLUMNS / COLUMNS_PER_SCALE;
   float of_row[Sums::ROWS], of_column[PRODUCTS][GROUPS];
 
+  DEVICE void promote(Sums& total, int p, int r, int c, float step_sum) const {
+    total.at(p, r, c) = fmaf(step_sum, of_row[r] * of_column[p][c / COLUMNS_PER_SCALE], total.at(p, r, c));
+  }
+};
+
+// Reads each step's scales one step ahead, so that their latency is hidden.
+template <class Sums> struct ScaleReader {
+  const Work& work;
+  const Steps& steps;
+  const int row, column;
+  Scales<Sums> ahead;
+
+  DEVICE ScaleReader(const Work& work, const Steps& steps, int first_row, int first_column)
+      : work(work), steps(steps), row(work.m + first_row), column(work.n + first_column) {
+    if (steps.count > 0) read(0);
+  }
+
+  DEVICE Scales<Sums> take(int step) {
+    const Scales<Sums> scales = ahead;
+    read(least(step + 1, steps.count - 1));
+    return BLOCK_SCALED ? scales : ahead;
+  }
+
   // Rows and columns past the edge take the last scale. They are never stored.
-  template <class Operand> static DEVICE float load(const Work& work, int which, int mn, int mn_end, int k) {
+  template <class Operand> DEVICE float load(int which, int mn, int mn_end, u32 k) const {
     if constexpr (Operand::SCALE_GRAIN == 0) {
       return 1;
     } else {
-      const int index = u32(least(mn, mn_end - 1)) / Operand::SCALE_GRAIN;
-      return ptx::load_global<float>(
-          address_of(work.problem->arrays[ARRAYS + which], work.batch, index, u32(k) / SCALE_BLOCK));
+      const Matrix& scales = work.problem->arrays[ARRAYS + which];
+      const u64 block = address_of(scales, work.batch, 0, 0) + k / SCALE_BLOCK * scales.column_stride;
+      return ptx::load_global<float>(block + u32(least(mn, mn_end - 1)) / Operand::SCALE_GRAIN * scales.row_stride);
     }
   }
 
-  DEVICE Scales(const Work& work, int first_row, int first_column, int k) {
+  DEVICE void read(int step) {
 #pragma unroll
-    for (int r = 0; r < Sums::ROWS; ++r) of_row[r] = load<A>(work, 0, work.m + first_row + Sums::row(r), work.m_end, k);
+    for (int r = 0; r < Sums::ROWS; ++r)
+      ahead.of_row[r] = load<A>(0, row + Sums::row(r), work.m_end, steps.begin(step));
 #pragma unroll
     for (int p = 0; p < PRODUCTS; ++p)
 #pragma unroll
-      for (int g = 0; g < GROUPS; ++g)
-        of_column[p][g] =
-            load<B>(work, 1 + p, work.n + first_column + Sums::column(g * COLUMNS_PER_SCALE), work.problem->n, k);
-  }
-
-  DEVICE void promote(Sums& total, int p, int r, int c, float step_sum) const {
-    total.at(p, r, c) = fmaf(step_sum, of_row[r] * of_column[p][c / COLUMNS_PER_SCALE], total.at(p, r, c));
+      for (int g = 0; g < Scales<Sums>::GROUPS; ++g)
+        ahead.of_column[p][g] =
+            load<B>(1 + p, column + Sums::column(g * COLUMNS_PER_SCALE), work.problem->n, steps.begin(step));
   }
 };

@@ -7,7 +7,7 @@ constexpr int WARPGROUP = 4 * WARP;
 
 // An empty K range takes one stage, full of zeros. Clearing the accumulators in a branch of their
 // own would make the compiler copy them from register to register.
-DEVICE int stages_for(const Steps& steps) { return PROMOTED ? steps.count : most(steps.count, 1); }
+DEVICE int stages_for(const Steps& steps) { return BLOCK_SCALED ? steps.count : most(steps.count, 1); }
 
 struct Ring {
   u32 stage = 0, phase = 0;

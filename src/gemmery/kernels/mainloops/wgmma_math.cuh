@@ -40,7 +40,7 @@ struct Mainloop {
   }
 
   // Keeps one step in flight: a stage is released once the next one has been issued.
-  template <class Issued> DEVICE void sum_directly(const Steps& steps, Sums& sums, Issued issued) {
+  template <class Issued> DEVICE void sum_directly(int count, Sums& sums, Issued issued) {
     Ring previous;
     int step = 0;
 #pragma unroll 1
@@ -54,7 +54,7 @@ struct Mainloop {
       if (step > 0) previous.release();
       previous = ring;
       ring.advance();
-    } while (++step < steps.count);
+    } while (++step < count);
     issued();
     ptx::wgmma_wait<0>();
     previous.release();
@@ -63,10 +63,11 @@ struct Mainloop {
   }
 
   // While this warpgroup promotes, the other one has the tensor cores.
-  template <class Total> DEVICE void sum_promoted(const Work& work, const Steps& steps, Total& total) {
+  template <class Total> DEVICE void sum_promoted(const Work& work, const Steps& steps, int first, Total& total) {
+    ScaleReader<Total> reader(work, steps, warp_row + lane() / 4, lane() % 4 * 2);
 #pragma unroll 1
-    for (int step = 0; step < steps.count; ++step, ring.advance()) {
-      const Scales<Total> scales(work, warp_row + lane() / 4, lane() % 4 * 2, steps.begin(step));
+    for (int step = first; step < steps.count; ++step, ring.advance()) {
+      const Scales<Total> scales = reader.take(step);
       ring.wait_full();
 #pragma unroll
       for (int block = 0; block < M_BLOCKS; ++block) {
@@ -87,14 +88,27 @@ struct Mainloop {
   }
 
   // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
-  template <class Issued> DEVICE void sum(const Work& work, Sums& sums, Issued issued) {
+  template <class Issued> DEVICE void sum(const Params& params, const Work& work, Sums& sums, Issued issued) {
     const Steps steps(work);
-    if constexpr (PROMOTED) {
-      sums = {};
-      sum_promoted(work, steps, sums);
-      issued();
+    if constexpr (!PROMOTED) {
+      sum_directly(steps.count, sums, issued);
     } else {
-      sum_directly(steps, sums, issued);
+      // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
+      const int direct = BLOCK_SCALED ? 0 : most(least((params.promote_from - work.k_begin) / TILE_K, steps.count), 1);
+      if constexpr (BLOCK_SCALED) sums = {};
+      else sum_directly(direct, sums, [] {});
+      sum_promoted(work, steps, direct, sums);
+      issued();
+    }
+  }
+
+  // For a warpgroup whose part of the tile lies outside the matrix.
+  DEVICE void pass(const Work& work) {
+#pragma unroll 1
+    for (int left = stages_for(work); left > 0; --left, ring.advance()) {
+      ring.wait_full();
+      ptx::sync_warp();
+      ring.release();
     }
   }
 };

@@ -13,7 +13,7 @@ class Barriers : public Memory {
 
   Barrier& barrier_in(u32 rank, u32 address) {
     shared_in(rank, address, 8, 8);
-    const auto found = barriers.find({rank, address});
+    const auto found = barriers.find({rank, local(address)});
     if (found == barriers.end()) fail("mbarrier 0x%x of block %u was never initialised", address, first_block + rank);
     return found->second;
   }
@@ -35,7 +35,7 @@ class Barriers : public Memory {
   void barrier_init(u32 address, u32 count) override {
     require_arch(90, "an mbarrier with a byte count");
     shared_in(current->rank, address, 8, 8);
-    barriers[{current->rank, address}] = {int(count), int(count), 0, 0, {}};
+    barriers[{current->rank, local(address)}] = {int(count), int(count), 0, 0, {}};
   }
 
   void arrive(u32 address, int rank, u32 expected_bytes) override {

@@ -5,9 +5,10 @@
 
 struct Machine {
   // Of the thread that is running.
-  unsigned thread = 0, block = 0, blocks = 0;
+  unsigned thread = 0, block = 0, blocks = 0, rank = 0;
 
   static constexpr unsigned SHARED_BASE = 1024;  // The hardware keeps the first KiB, too.
+  static constexpr unsigned RANK_SHIFT = 24;     // A shared address names its block of the cluster from this bit on.
 
   virtual void sync_warp() = 0;
   virtual void sync_named(unsigned name, unsigned threads) = 0;

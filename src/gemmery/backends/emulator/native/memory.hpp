@@ -19,7 +19,13 @@ class Memory : public Threads {
         memories(launch.cluster,
                  {std::vector<u8>(launch.shared_bytes, POISON), std::vector<u32>(launch.shared_bytes / 16 + 1)}) {}
 
+  static u32 local(u32 address) { return address % (1 << RANK_SHIFT); }
+
+  // The place in block `rank` that matches an address in the thread's own block.
   u8* shared_in(u32 rank, u32 address, u32 bytes, u32 alignment) {
+    if (address >> RANK_SHIFT != current->rank)
+      fail("shared address 0x%x belongs to another block of the cluster", address);
+    address = local(address);
     if (rank >= launch.cluster) fail("reaches block %u of a cluster of %llu", rank, launch.cluster);
     if (!groups[rank].live)
       fail("reaches shared address 0x%x of block %u, which has exited", address, first_block + rank);
@@ -33,7 +39,7 @@ class Memory : public Threads {
   const u8* read_async(u32 address, const char* reader) {
     const u8* bytes = shared_in(current->rank, address, 16, 16);
     const SharedMemory& memory = memories[current->rank];
-    if (memory.visible_at[(address - SHARED_BASE) / 16] > memory.fences)
+    if (memory.visible_at[(local(address) - SHARED_BASE) / 16] > memory.fences)
       fail("%s reads shared address 0x%x with no proxy fence since threads wrote it", reader, address);
     return bytes;
   }
@@ -64,7 +70,7 @@ class Memory : public Threads {
     u8* place = shared_in(current->rank, address, bytes, alignment);
     SharedMemory& memory = memories[current->rank];
     for (u32 done = 0; writing && done < bytes; done += 16)
-      memory.visible_at[(address + done - SHARED_BASE) / 16] = memory.fences + 1;
+      memory.visible_at[(local(address) + done - SHARED_BASE) / 16] = memory.fences + 1;
     return place;
   }
 

@@ -32,7 +32,7 @@ template <int COUNT> void release_registers() { machine->require_arch(90, "setma
 template <int COUNT> void claim_registers() { machine->require_arch(90, "setmaxnreg"); }
 inline void await_previous_kernel() { machine->await_previous_kernel(); }
 
-inline u32 shared_base() { return Machine::SHARED_BASE; }
+inline u32 shared_base() { return machine->rank << Machine::RANK_SHIFT | Machine::SHARED_BASE; }
 
 template <class T> T read(const void* place) {
   T value;
@@ -72,7 +72,9 @@ template <int N> void store_matrices(u32 row, Vector<u32, N> registers) {
   machine->move_matrices(row, N, false, true, registers.at);
 }
 
-template <int BYTES> void copy_async(u32 to, u64 from, u32 valid) { machine->copy_async(to, from, BYTES, valid); }
+template <int BYTES> void copy_async(u32 to, u64 from, u32 valid) {
+  machine->copy_async(to, from, BYTES, valid ? BYTES : 0);
+}
 inline void commit_copies() { machine->commit_copies(); }
 template <int PENDING> void wait_copies() { machine->wait_copies(PENDING); }
 

@@ -83,7 +83,7 @@ class TensorCores final : public Copies {
         const u32 along = (transposed ? first + row : k) * format.bytes, line = transposed ? k : first + row;
         const u32 address = start + line / 8 * stride + line % 8 * width +
                             (transposed ? along / width * leading + along % width : along);
-        const u8* piece = read_async(swizzled(address, width), "wgmma");
+        const u8* piece = read_async(current->rank << RANK_SHIFT | swizzled(address, width), "wgmma");
         for (u32 e = 0; e < per_piece; ++e) (transposed ? tile[k][row + e] : tile[k + e][row]) = format.get(piece, e);
       }
   }

@@ -201,7 +201,8 @@ class Threads : public Machine {
       for (u32 burst = 1 << random() % 11; chosen && burst && !chosen->ready.empty(); --burst) {
         current = take_any(chosen->ready);
         thread = current->thread;
-        block = first_block + current->rank;
+        rank = current->rank;
+        block = first_block + rank;
         switch_stack(&director_stack, current->stack);
       }
     }
