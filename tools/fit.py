@@ -21,6 +21,8 @@ from gemmery.planning import cost
 from gemmery.planning.select import Choice
 
 SEEDS = 1000
+THROTTLED = 1000
+"""Microseconds. A longer wgmma kernel reaches the power cap between the sweep's short rests."""
 LEVEL_WEIGHT = 0.3
 """Ranking a case's candidates matters more than predicting their common level."""
 STIFFNESS = 0.05
@@ -38,7 +40,7 @@ def read_cases(paths: list[Path]) -> list[Case]:
     cases = []
     for name in sorted(timed.keys() & known.keys()):
         found = [choice for choice in candidates(known[name]) if choice.config in timed[name]]
-        if len(found) > 1:
+        if len(found) > 1 and not (found[0].config.mainloop == "wgmma" and min(timed[name].values()) > THROTTLED):
             cases.append((name, found, np.array([timed[name][choice.config] for choice in found])))
     return cases
 

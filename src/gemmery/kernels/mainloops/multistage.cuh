@@ -54,6 +54,14 @@ struct Mainloop {
     sums = {};
   }
 
+  // Where one f64 mma ends a loop and the next begins it on the same sums, ptxas 13.0 leaves out the
+  // wait between them, and results are wrong now and then. An addition makes it wait.
+  template <class Total> static DEVICE void settle(Total& sums) {
+#pragma unroll
+    for (int i = 0; i < PRODUCTS * A::TILES * B::TILES; ++i)
+      sums.tiles[i / (A::TILES * B::TILES)][i / B::TILES % A::TILES][i % B::TILES] += {};
+  }
+
   DEVICE Sums sum(const Params& params, const Work& work) const {
     const Steps steps(work);
     const StageCopier<THREADS> copier(work);
@@ -89,6 +97,7 @@ struct Mainloop {
         next = load(reading, k % WARP_K);
         multiply_all(sums, current);
       }
+      if constexpr (SAME<Accumulator, double> && PRODUCTS * A::TILES * B::TILES <= 2) settle(sums);
       if constexpr (PROMOTED) promote(scales.take(step), total, sums);
     }
     ptx::wait_copies<0>();
