@@ -6,6 +6,7 @@ python tools/fit.py timings.jsonl --write
 import json
 import re
 from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -23,25 +24,32 @@ from gemmery.planning.select import Choice
 SEEDS = 1000
 THROTTLED = 1000
 """Microseconds. A longer wgmma kernel reaches the power cap between the sweep's short rests."""
-LEVEL_WEIGHT = 0.3
-"""Ranking a case's candidates matters more than predicting their common level."""
-STIFFNESS = 0.05
+LEVEL_WEIGHT = 1.5
+"""Of the error that all of a case's candidates share, which does not change their ranking."""
+LOSS_WEIGHT, SHARPNESS = 8, 100
+"""What the model's choice loses against the best matters most. Near ties share the choice."""
+STIFFNESS = 0.1
 """Holds a constant near its present value where the timings say little about it."""
 
 Case = tuple[str, list[Choice], NDArray[np.float64]]
+
+
+def _key(choice: Choice) -> gm.Config:
+    """The estimate does not depend on the band."""
+    return replace(choice.config, band=None)
 
 
 def read_cases(paths: list[Path]) -> list[Case]:
     timed: dict[str, dict[gm.Config, float]] = defaultdict(dict)
     for path in paths:
         for row in map(json.loads, path.read_text(encoding="utf-8-sig").splitlines()):
-            timed[row["case"]][gm.Config(**row["config"])] = row["microseconds"]
+            timed[row["case"]][gm.Config(**row["config"] | {"band": None})] = row["microseconds"]
     known = {w.name: w for w in (*map(random_workload, range(SEEDS)), *(w for suite in SUITES.values() for w in suite))}
     cases = []
     for name in sorted(timed.keys() & known.keys()):
-        found = [choice for choice in candidates(known[name]) if choice.config in timed[name]]
+        found = [choice for choice in candidates(known[name]) if _key(choice) in timed[name]]
         if len(found) > 1 and not (found[0].config.mainloop == "wgmma" and min(timed[name].values()) > THROTTLED):
-            cases.append((name, found, np.array([timed[name][choice.config] for choice in found])))
+            cases.append((name, found, np.array([timed[name][_key(choice)] for choice in found])))
     return cases
 
 
@@ -67,11 +75,14 @@ def main(paths: list[Path], write: Annotated[bool, typer.Option(help="Rewrite pl
         for _, found, times in cases:
             errors, weights = np.log(predicted(found) / times), (times.min() / times) ** 2
             level = np.average(errors, weights=weights)
-            parts += [weights * (errors - level), [LEVEL_WEIGHT * level]]
+            estimates = times * np.exp(errors)
+            chances = (estimates.min() / estimates) ** SHARPNESS
+            loss = np.average(np.log(times / times.min()), weights=chances)
+            parts += [weights * (errors - level), [LEVEL_WEIGHT * level, LOSS_WEIGHT * loss]]
         return np.concatenate(parts)
 
     report(cases)
-    residuals(least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.05, max_nfev=15).x)
+    residuals(least_squares(residuals, np.zeros(len(start)), loss="soft_l1", f_scale=0.05, max_nfev=30).x)
     report(cases)
     path = Path(cost.__file__)
     text = path.read_text(encoding="utf-8")

@@ -17,9 +17,9 @@ from gemmery.backends.cuda.driver import gpu
 from gemmery.call import Call
 from gemmery.devices import host_backend
 from gemmery.errors import DeviceError, DTypeError, GemmError, ShapeError
-from gemmery.frameworks.base import Framework, Layout
+from gemmery.frameworks.base import Allocator, Framework, Layout, Piece
 from gemmery.problem.build import Job, Member, build_member
-from gemmery.problem.dtypes import I8, DType, dtype_of
+from gemmery.problem.dtypes import I8, dtype_of
 from gemmery.problem.form import Form
 from gemmery.problem.geometry import check_ends
 from gemmery.problem.overlap import Overlaps
@@ -91,7 +91,11 @@ class Prepared:
         self._ragged_on_host = (
             problem if isinstance(problem, Problem) and problem.ends and self.gpu_index is None else None
         )
-        self._results = [] if self.job.grouped else [(view.shape, view.dtype) for view in self.job.members[0].outs]
+        self._results = (
+            [] if self.job.grouped else [framework.allocator(out.shape, out.dtype) for out in self.job.members[0].outs]
+        )
+        workspace = self.executable.workspace_bytes
+        self._workspace = framework.allocator((workspace,), I8) if workspace else None
 
     @cached_property
     def _overlaps(self) -> Overlaps:
@@ -104,15 +108,17 @@ class Prepared:
         return Overlaps(views, len(views) - self.job.outputs, twins)
 
     @cached_property
-    def _cuts(self) -> list[tuple[DType, int, list[tuple[tuple[int, ...], tuple[int, ...], int]], list[int]]]:
-        """A group's results are cut from one allocation for each output: its type, size, pieces and their byte offsets."""
+    def _cuts(self) -> list[tuple[Allocator, list[Piece], list[int]]]:
+        """A group's results are cut from one allocation for each output. The last list has their byte offsets."""
         cuts = []
         for column in zip(*(member.outs for member in self.job.members), strict=True):
             dtype, size, pieces = column[0].dtype, 0, []
             for view in column:
                 pieces.append((view.shape, packed_strides(view.shape), size))
                 size += round_up(math.prod(view.shape), _CUT_ALIGNMENT // dtype.size)
-            cuts.append((dtype, size, pieces, [offset * dtype.size for _, _, offset in pieces]))
+            cuts.append(
+                (self.framework.allocator((size,), dtype), pieces, [offset * dtype.size for _, _, offset in pieces])
+            )
         return cuts
 
     def run(self, call: Call, arrays: list[Any], addresses: list[int]) -> list[Any]:
@@ -124,23 +130,20 @@ class Prepared:
                 return self._run_aside(call, outs)
         elif self._results:
             outs = []
-            for shape, dtype in self._results:
-                out, address = framework.empty(like, shape, dtype)
+            for allocate in self._results:
+                out, address = allocate(like)
                 outs.append(out)
                 addresses.append(address)
         else:
             outs = []
-            for dtype, size, pieces, offsets in self._cuts:
-                flat, address = framework.empty(like, (size,), dtype)
+            for allocate, pieces, offsets in self._cuts:
+                flat, address = allocate(like)
                 outs += framework.cut(flat, pieces)
                 addresses += [address + offset for offset in offsets]
-        executable = self.executable
         # The allocator reuses the workspace only for later work on this stream.
-        _workspace, address = (
-            framework.empty(like, (executable.workspace_bytes,), I8) if executable.workspace_bytes else (None, 0)
-        )
+        _workspace, address = self._workspace(like) if self._workspace else (None, 0)
         addresses.append(address)
-        executable.run(addresses, call.numbers, 0 if self.gpu_index is None else framework.stream(self.gpu_index))
+        self.executable.run(addresses, call.numbers, 0 if self.gpu_index is None else framework.stream(self.gpu_index))
         if call.outs is not None:
             framework.written(outs)
         return outs
@@ -183,7 +186,10 @@ def look_up(call: Call) -> tuple[Prepared, list[Any], list[int]]:
     framework = frameworks.by_type.get(type(inputs[0])) or frameworks.framework_of(inputs[0])
     layouts, addresses = framework.inspect(arrays, len(inputs))
     key = call.form, call.config, host_backend.get(), framework, *layouts
-    prepared = remembered.get(key)
+    try:
+        prepared = remembered.get(key)
+    except TypeError as error:
+        raise DTypeError(f"out_dtype, precision and batch_invariant each take one plain value: {error}") from None
     if prepared is None:
         prepared = Prepared(call, framework, layouts)
         remembered.remember(key, prepared)

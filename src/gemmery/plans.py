@@ -12,6 +12,7 @@ from gemmery.devices import host_backend
 from gemmery.dispatch import Prepared, look_up, shaped
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
 from gemmery.planning.config import Config
+from gemmery.problem.form import Form
 
 _PRODUCTS = (api.matmul, api.grouped_matmul, api.ragged_matmul, api.partitioned_matmul)
 _FIXED = frozenset(("out_dtype", "epilogue", "precision", "batch_invariant", "config", "multiple"))
@@ -66,16 +67,15 @@ class Plan:
             raise DeviceError("these arrays are not on the device that the plan was made for")
         roles = planned.form.roles()
         if given.form.roles() != roles or given.form.partitions != planned.form.partitions:
-            raise ShapeError(
-                f"the plan is for {', '.join(roles[: self._inputs])}, but got {', '.join(given.form.roles()[: -len(given.form.out_dtypes)])}"
-            )
+            raise ShapeError(f"the plan is for {_inputs_of(planned.form)}, but got {_inputs_of(given.form)}")
         for ours, theirs in zip(planned.members, given.members, strict=True):
             for role, want, got in zip(roles, ours.views, theirs.views, strict=True):
                 if got.dtype is not want.dtype:
                     raise DTypeError(f"{role} is {got.dtype}, but the plan is for {want.dtype}")
                 if got.shape != want.shape or (got.strides != want.strides and want.buffer < self._inputs):
                     raise ShapeError(
-                        f"{role} has shape {got.shape} and strides {got.strides}, but the plan is for {want.shape} and {want.strides}"
+                        f"{role} has shape {got.shape} and strides {got.strides}, "
+                        f"but the plan is for {want.shape} and {want.strides}"
                     )
 
     @property
@@ -100,6 +100,11 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan for {self._prepared.job.form.product}: {self.config or 'no kernel'}>"
+
+
+def _inputs_of(form: Form) -> str:
+    partitions = f" in {form.partitions[0]} partitions" if form.partitions else ""
+    return ", ".join(form.roles()[: -len(form.out_dtypes)]) + partitions
 
 
 def _with_partitions(bind: Callable[..., Call], planned: int) -> Callable[..., Call]:

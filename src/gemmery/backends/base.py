@@ -10,9 +10,11 @@ from gemmery.problem.build import Job
 
 
 class Executable(Protocol):
-    schedule: Schedule | None
-    """None where no kernel of ours runs."""
     workspace_bytes: int
+
+    @property
+    def schedule(self) -> Schedule | None:
+        """None where no kernel of ours runs."""
 
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
         """`addresses` has one entry for each of the job's buffers, then one for the workspace."""

@@ -27,8 +27,9 @@ _SCALED_SUM = Program((("input", (0,)), ("number", (ALPHA,)), (MULTIPLY, (0, 1))
 class CpuBackend:
     def prepare(self, job: Job, config: Config | None) -> CpuExecutable:
         if config is not None or job.form.batch_invariant:
+            option = "batch_invariant" if config is None else "config"
             raise ConfigError(
-                f"host arrays run on NumPy's BLAS, which cannot obey {'batch_invariant=' if config is None else 'config='}: "
+                f"host arrays run on NumPy's BLAS, which cannot obey {option}=: "
                 'call it inside `with gm.device("cuda")` or `with gm.device("emulator")`'
             )
         return CpuExecutable(job)
@@ -63,7 +64,7 @@ def _quantize(job: Quantization, addresses: list[int], number: float) -> None:
                 for axis, side in zip((-2, -1), job.block, strict=True):
                     largest = np.maximum.reduceat(largest, np.arange(0, x.shape[axis], side), axis=axis)
             scales[...] = np.where(
-                largest == 0, 1, np.maximum(largest / np.float32(job.largest), np.finfo(np.float32).tiny)
+                largest == 0, 1, np.maximum(largest / np.float32(job.values.dtype.largest), np.finfo(np.float32).tiny)
             )
         scale = scales[..., np.arange(x.shape[-2]) // job.block[0], :][..., np.arange(x.shape[-1]) // job.block[1]]
     job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(x / scale, job.values.dtype)
@@ -110,7 +111,7 @@ class _Product:
         ends = (
             self.array(problem.ends).tolist()
             if problem.ends
-            else [*range(problem.partition, problem.k, problem.partition)][: problem.matrices - 1] + [problem.k]
+            else [*(problem.partition * index for index in range(1, problem.matrices)), problem.k]
         )
         for group, span in enumerate(map(slice, [0, *ends], ends)):
             yield (group, span, _ALL) if problem.kind is Kind.RAGGED_ROWS else (group, _ALL, span)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from typing import Any
 
 from gemmery.arithmetic import round_up
 from gemmery.codegen.launch import Launch
@@ -20,7 +21,7 @@ class ParameterBlock:
         self._words = memoryview((ctypes.c_int64 * (len(data) // 8)).from_address(self.address)).cast("B").cast("q")
         self._relocations = [(at // 8, buffer, offset) for at, (buffer, offset) in launch.params.addresses]
         kind, count, at = launch.source.params.fields.get("numbers", ("float", 0, 0))
-        self._numbers = (_NUMBER_TYPES[str(kind)] * count).from_address(self.address + at) if count else None
+        self._numbers: Any = (_NUMBER_TYPES[str(kind)] * count).from_address(self.address + at) if count else None
 
     def set_addresses(self, addresses: list[int]) -> None:
         words = self._words

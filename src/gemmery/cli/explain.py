@@ -109,7 +109,8 @@ def _facts(choice: Choice, launch: Launch, schedule: Schedule) -> Iterator[tuple
         thread_map = kernel.thread_map
         yield (
             "thread map",
-            f"a warp's access is {thread_map.access_rows} rows of {thread_map.access_width} x {thread_map.elements_per_access} elements",
+            f"a warp's access is {thread_map.access_rows} rows of {thread_map.access_width} "
+            f"x {thread_map.elements_per_access} elements",
         )
         for name in ("shape", "count", "iterations", "delta"):
             yield f"  {name}", str(getattr(thread_map, name))

@@ -25,7 +25,7 @@ def _owners(kernel: Kernel) -> NDArray[Any]:
     if isinstance(kernel, WgmmaKernel):
         return np.asarray(rows // (64 * kernel.m_blocks) * 128 + rows % 64 // 16 * 32 + rows % 8 * 4 + columns % 8 // 2)
     assert isinstance(kernel, MultistageKernel)
-    owners, thread_map = np.zeros_like(rows), kernel.thread_map
+    owners, thread_map = np.zeros(kernel.tile[:2], int), kernel.thread_map
     for thread in range(kernel.threads):
         for row, column in thread_map.accesses(thread):
             owners[row, column : column + thread_map.elements_per_access] = thread

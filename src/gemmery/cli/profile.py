@@ -121,8 +121,11 @@ def profile(
                 try:
                     row |= _run(product, members, order, element, keywords, verify, device if time else None)
                 except (gm.GemmError, MemoryError) as error:
-                    row |= {"verdict": "error", "error": str(error)}
-                    progress_console.print(f"error: {row['problem']} {order}: {error}", soft_wrap=True)
+                    row |= {
+                        "verdict": "error",
+                        "error": "out of host memory: " * isinstance(error, MemoryError) + str(error),
+                    }
+                    progress_console.print(f"error: {row['problem']} {order}: {row['error']}", soft_wrap=True)
                 rows.append(row)
     if json:
         print_json({"device": where, "problems": rows})
@@ -164,7 +167,7 @@ def _run(
     )
     plan, result = gm.plan(function, *operands, **keywords, **more), function(*operands, **keywords, **more)
     results = result if product.grouped else [result]
-    row = {
+    row: dict[str, Any] = {
         "kernel": problems.kernel_summary(plan),
         "config": plan.config and plan.config.given(),
         "verdict": "unverified",

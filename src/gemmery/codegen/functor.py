@@ -29,7 +29,8 @@ class Functions:
 
     def ops(self) -> str:
         return "".join(
-            f"template <class T> DEVICE T {name}({', '.join(f'T {x}' for x in 'xyzw'[: op.arity])}) {{ return {op.cuda}; }}\n"
+            f"template <class T> DEVICE T {name}({', '.join(f'T {x}' for x in 'xyzw'[: op.arity])}) "
+            f"{{ return {op.cuda}; }}\n"
             for op, name in self._ops.items()
         )
 

@@ -24,7 +24,7 @@ SAMPLE = 32
 """The cost model sees this many members at most."""
 SEARCH_WINDOW = 32
 MAX_LISTED_TILES = 16384
-"""The host lists tiles by default for a group that is longer than one window of the search, and has at most this many."""
+"""By default the host lists up to this many tiles, for a group that is longer than one window of the search."""
 UPLOAD_WORDS = (496, 4088)
 """A kernel's parameters may total 32,764 bytes. The smaller size launches faster."""
 UPLOAD_THREADS = 32

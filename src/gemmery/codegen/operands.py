@@ -20,7 +20,7 @@ def operand_struct(
     tile: SharedTile,
     copy: ThreadCopy,
     functions: Functions,
-    more: Definitions = {},
+    more: Definitions | None = None,
     methods: tuple[str, ...] = (),
 ) -> str:
     """What kernels/mainloops/copy.cuh needs, and `more`."""
@@ -43,7 +43,7 @@ def operand_struct(
         "ASYNC": copy.asynchronous,
         "MAPPED": result != "x",
         "SCALE_GRAIN": load.grain,
-        **more,
+        **(more or {}),
     }
     mapping = f"static DEVICE Compute map(const Compute* numbers, Compute x) {{\n{statements}  return {result};\n}}"
     return define_struct(f"struct {name}", definitions, (mapping,) * (result != "x") + methods)

@@ -124,7 +124,8 @@ def _thread_map_struct(kernel: MultistageKernel) -> str:
 def kernel_name(kernel: Kernel) -> str:
     traits = kernel.traits
     layout = ("t" if traits.a.k_major else "n") + ("n" if traits.b.k_major else "t")
-    return f"gemmery_{kernel.config.mainloop}_{traits.a.element.short}_{layout}_{'x'.join(map(str, kernel.tile))}_{traits.scheduler}"
+    tile = "x".join(map(str, kernel.tile))
+    return f"gemmery_{kernel.config.mainloop}_{traits.a.element.short}_{layout}_{tile}_{traits.scheduler}"
 
 
 @lru_cache(maxsize=1024)

@@ -23,7 +23,7 @@ STRIPS = 1024
 
 
 @lru_cache(maxsize=256)
-def _source(source: DType, target: DType, largest: float, vector: int, team: int, batch_rank: int, step: str) -> Source:
+def _source(source: DType, target: DType, vector: int, team: int, batch_rank: int, step: str) -> Source:
     constants = {
         **dict.fromkeys(("TILE_M", "TILE_N", "TILE_K", "CLUSTER_M", "CLUSTER_N", "K_ALIGNMENT"), 1),
         **{name: name == step for name in ("GIVEN", "MEASURES", "COMBINES")},
@@ -32,7 +32,7 @@ def _source(source: DType, target: DType, largest: float, vector: int, team: int
         "BATCH_RANK": batch_rank,
         "TEAM": team,
         "VECTOR": vector,
-        "LARGEST": int(largest),
+        "LARGEST": int(target.largest),
     }
     sizes = dict.fromkeys(("rows", "columns", "lanes_across", "span"), "int")
     params = Struct(
@@ -81,7 +81,7 @@ def lower_quantization(schedule: Schedule, job: Quantization) -> None:
     if len(steps) > 1:
         values["maxima"] = schedule.reserve(4 * grid["tiles"])
     for step in steps:
-        source = _source(job.source.dtype, job.values.dtype, job.largest, vector, team, len(batch), step)
+        source = _source(job.source.dtype, job.values.dtype, vector, team, len(batch), step)
         schedule.launches.append(
             Launch(
                 source,

@@ -65,7 +65,8 @@ class Struct:
         for key, (kind, count, _) in self.fields.items():
             inner += kind.declarations() if isinstance(kind, Struct) else []
             lines.append(f"  {kind.name if isinstance(kind, Struct) else kind} {key}{f'[{count}]' if count else ''};\n")
-        own = f'struct {self.name} {{\n{"".join(lines)}}};\nstatic_assert(sizeof({self.name}) == {self.size}, "packed by the host");\n'
+        own = f"struct {self.name} {{\n{''.join(lines)}}};\n"
+        own += f'static_assert(sizeof({self.name}) == {self.size}, "packed by the host");\n'
         return list(dict.fromkeys([*inner, own]))
 
     def pack(self, values: Mapping[str, Any]) -> Packed:

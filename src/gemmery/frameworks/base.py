@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol
@@ -27,6 +27,12 @@ layout_of = lru_cache(maxsize=65536)(Layout)
 """Equal layouts are one object. So they are quick to compare, and a large group leaves no garbage to collect."""
 
 
+Piece = tuple[tuple[int, ...], tuple[int, ...], int]
+"""A shape, its packed strides, and an offset in elements."""
+Allocator = Callable[[Any], tuple[Any, int]]
+"""Gives a packed array on the same device as its argument, and its address, which is a multiple of 16."""
+
+
 class Framework(Protocol):
     name: str
     strides_in_bytes: bool
@@ -41,11 +47,10 @@ class Framework(Protocol):
 
     def stream(self, gpu_index: int) -> int: ...
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        """A packed array on the device of `like`, and its address, which is a multiple of 16."""
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator: ...
 
-    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
-        """Views of `flat`, each given by its shape, strides and offset in elements."""
+    def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
+        """Views of an array that `allocator` made."""
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         """A view of a one-dimensional array, with strides that count its elements."""

@@ -8,7 +8,7 @@ from typing import Any
 import cupy
 
 from gemmery.errors import DTypeError
-from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
+from gemmery.frameworks.base import Allocator, Framework, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import DType
 
 
@@ -33,15 +33,20 @@ class CuPyAdapter:
     def stream(self, gpu_index: int) -> int:
         return int(cupy.cuda.get_current_stream(gpu_index).ptr)
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        with like.device:
-            try:
-                array = cupy.empty(shape, dtype.numpy)
-            except ValueError as error:
-                raise DTypeError(f"CuPy cannot make an array of {dtype} ({error}): choose another out_dtype") from error
-        return array, array.data.ptr
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        def allocate(like: Any) -> tuple[Any, int]:
+            with like.device:
+                try:
+                    array = cupy.empty(shape, dtype.numpy)
+                except ValueError as error:
+                    raise DTypeError(
+                        f"CuPy cannot make an array of {dtype} ({error}): choose another out_dtype"
+                    ) from error
+            return array, array.data.ptr
 
-    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        return allocate
+
+    def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
         return [cupy.ndarray(shape, flat.dtype, flat.data + offset * flat.itemsize) for shape, _, offset in pieces]
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gemmery.errors import DTypeError, ShapeError
-from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
+from gemmery.frameworks.base import Allocator, Framework, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import DType
 
 _PLAIN = (np.ndarray, np.memmap, np.matrix)
@@ -43,13 +43,16 @@ class NumPyAdapter:
     def stream(self, gpu_index: int) -> int:
         return 0
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        size = math.prod(shape) * dtype.size
-        raw = np.empty(size + 15, np.uint8)
-        skip = -raw.ctypes.data % 16
-        return raw[skip : skip + size].view(dtype.numpy).reshape(shape), raw.ctypes.data + skip
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        def allocate(like: Any) -> tuple[Any, int]:
+            size = math.prod(shape) * dtype.size
+            raw = np.empty(size + 15, np.uint8)
+            skip = -raw.ctypes.data % 16
+            return raw[skip : skip + size].view(dtype.numpy).reshape(shape), raw.ctypes.data + skip
 
-    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        return allocate
+
+    def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
         return [flat[offset : offset + math.prod(shape)].reshape(shape) for shape, _, offset in pieces]
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:

@@ -9,8 +9,9 @@ import torch
 from torch.autograd import forward_ad
 
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
-from gemmery.frameworks.base import Framework, Layout, layout_of, refuse_foreign
+from gemmery.frameworks.base import Allocator, Framework, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import ALL_TYPES, DType
+from gemmery.problem.view import packed_strides
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
@@ -60,11 +61,19 @@ class TorchAdapter:
     def stream(self, gpu_index: int) -> int:
         return int(torch._C._cuda_getCurrentRawStream(gpu_index))
 
-    def empty(self, like: Any, shape: tuple[int, ...], dtype: DType) -> tuple[Any, int]:
-        tensor = like.new_empty(shape, dtype=_DTYPES[dtype])
-        return tensor, tensor.data_ptr()
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        strides, wanted = packed_strides(shape), _DTYPES[dtype]
 
-    def cut(self, flat: Any, pieces: Sequence[tuple[tuple[int, ...], tuple[int, ...], int]]) -> list[Any]:
+        def allocate(like: Any) -> tuple[Any, int]:
+            # The quickest spelling: PyTorch takes a while to parse keywords.
+            tensor = (
+                like.new_empty_strided(shape, strides) if like.dtype is wanted else like.new_empty(shape, dtype=wanted)
+            )
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
         view = flat.as_strided
         return [view(*piece) for piece in pieces]
 

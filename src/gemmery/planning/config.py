@@ -1,7 +1,7 @@
 """What a caller may ask of a kernel."""
 
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
 from gemmery.arithmetic import whole_number
 from gemmery.errors import ConfigError, DTypeError
@@ -34,7 +34,7 @@ class Config:
     """The type of the sums. "float16" is the only one below the default."""
     band: int | None = None
     """The height of a band of tiles: see `tile_order`."""
-    split_k: int | Literal["stream"] | None = None
+    split_k: int | str | None = None
     """Into how many parts K is cut, or "stream" to share the last wave's steps evenly."""
     scheduler: str | None = None
     """Who finds each tile's problem in a grouped product: "device" or "host"."""

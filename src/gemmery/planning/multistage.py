@@ -58,7 +58,8 @@ class MultistageKernel(Kernel):
         )
         require(
             all(w % s == 0 for w, s in zip(self.warp_tile, self.instruction.span, strict=True)),
-            f"a warp's tile, {self.warp_tile}, must be a multiple of {self.instruction.span} for instruction {self.instruction.shape}",
+            f"a warp's tile, {self.warp_tile}, must be a multiple of {self.instruction.span} "
+            f"for instruction {self.instruction.shape}",
         )
         require(
             self.sum_registers + WORKING_REGISTERS <= min(MAX_REGISTERS, REGISTER_FILE // self.threads),

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from gemmery.arithmetic import ceil_div
 from gemmery.errors import ConfigError, ShapeError
@@ -59,16 +60,17 @@ class Choice:
     def config(self) -> Config:
         config = replace(
             self.kernel.config, band=self.band, split_k=self.split_k, scheduler=self.scheduler, sort_by_k=self.sort_by_k
-        )  # type: ignore[arg-type]
+        )
         return _turned(config) if self.setting.transposed else config
 
 
 def _turned(config: Config) -> Config:
     """With M and N exchanged."""
     given = config.given()
-    return replace(
-        config, **{key: (v[1], v[0], *v[2:]) for key in ("tile", "warps", "cluster") if (v := given.get(key))}
-    )
+    turned: dict[str, Any] = {
+        key: (v[1], v[0], *v[2:]) for key in ("tile", "warps", "cluster") if (v := given.get(key))
+    }
+    return Config(**given | turned)
 
 
 @lru_cache(maxsize=1024)
@@ -166,6 +168,13 @@ def _splits(kernel: Kernel, problem: Problem, wanted: int | str | None) -> Itera
             yield option, split if split.tiles else None
 
 
+def _band(kernel: Kernel) -> int:
+    """Tall enough that the tiles which run together form a square, and so share the most."""
+    return (
+        DEFAULT_BAND if kernel.tile[0] * kernel.cluster[0] >= kernel.tile[1] * kernel.cluster[1] else 2 * DEFAULT_BAND
+    )
+
+
 def partial_bytes(kernel: Kernel, split: Split) -> int:
     return (
         split.slots
@@ -182,7 +191,7 @@ def choices(setting: Setting, config: Config, shapes: Sequence[Shape] | None = N
     problem = setting.staged.problem
     shapes = shapes or shapes_of(problem)
     found = [
-        Choice(setting, shapes, kernel, split, split_k, config.band or DEFAULT_BAND, estimate(kernel, shapes, split))
+        Choice(setting, shapes, kernel, split, split_k, config.band or _band(kernel), estimate(kernel, shapes, split))
         for kernel in setting.kernels
         if sum(kernel.tiles(shape.m, shape.n) * shape.copies for shape in shapes) <= MAX_EXTENT
         for split_k, split in _splits(kernel, problem, config.split_k)

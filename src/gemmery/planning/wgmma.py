@@ -63,8 +63,8 @@ class WgmmaKernel(Kernel):
         )
         require(
             self.sum_registers + WORKING_REGISTERS <= (self.registers[1] or MAX_REGISTERS),
-            f"a {m}x{n} tile needs {self.sum_registers} registers of sums in each thread, which is more than a block can hold: "
-            "use a smaller tile, and a cluster to span more",
+            f"a {m}x{n} tile needs {self.sum_registers} registers of sums in each thread, "
+            "which is more than a block can hold: use a smaller tile, and a cluster to span more",
         )
         require(self.stages <= MAX_STAGES, f"stages may be {MAX_STAGES} at most")
         require(self.cluster_size <= MAX_CLUSTER, f"a cluster has {MAX_CLUSTER} blocks at most")

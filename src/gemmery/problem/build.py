@@ -96,7 +96,7 @@ def build_member(form: Form, views: tuple[View, ...]) -> Member:
         scale = named.get(f"the scale of {name}")
         block_scale, grain, factor = _scale_of(name, scale, named[name], geometry) if scale else (None, 0, None)
         operands.append(Operand(view, operand_form.function, block_scale, grain))
-        factors.append(factor and len(args))
+        factors.append(len(args) if factor else None)
         args += [factor] if factor else []
     if len({operand.grain for operand in operands[1:]}) > 1:
         raise ShapeError("the Bs have block scales of different grains: quantise them alike")
@@ -173,7 +173,8 @@ def _scale_of(name: str, scale: View, values: View, geometry: Geometry) -> tuple
     if rows not in (1, extent, ceil_div(extent, SCALE_BLOCK)) or blocks not in (1, ceil_div(geometry.k, SCALE_BLOCK)):
         raise ShapeError(
             f"{role} has shape {scale.shape}, which does not fit values of shape {values.shape}: it needs one entry, "
-            f"or one for each {SCALE_BLOCK} elements, along each axis, or one for each element along {'N' if is_b else 'M'}"
+            f"or one for each {SCALE_BLOCK} elements, along each axis, "
+            f"or one for each element along {'N' if is_b else 'M'}"
         )
     if scale.dtype is not dtypes.F32 or dtypes.sum_type(values.dtype) is not dtypes.F32:
         raise DTypeError(

@@ -20,6 +20,12 @@ class DType:
     def size(self) -> int:
         return self.numpy.itemsize
 
+    @property
+    def largest(self) -> float:
+        """The largest finite value."""
+        info: Any = np.iinfo if self.numpy.kind == "i" else ml_dtypes.finfo
+        return float(info(self.numpy).max)
+
     def __repr__(self) -> str:
         return self.name
 

@@ -61,7 +61,8 @@ class Overlaps:
                 continue
             clobbers = clobbers or inputs_end > begin
             for _, other in outputs:
-                if np.shares_memory(*(self._views[i].as_numpy(addresses[i]) for i in (index, other))):
+                one, another = (self._views[i].as_numpy(addresses[i]) for i in (index, other))
+                if np.shares_memory(one, another):
                     raise ShapeError("two of the outputs overlap in memory: give each its own")
             outputs.append((end, index))
         return clobbers

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import ml_dtypes
-
 from gemmery.arithmetic import ceil_div
 from gemmery.errors import ShapeError
 from gemmery.problem import dtypes
@@ -31,10 +29,6 @@ class Quantization:
     """Whether all the matrices share one scale."""
     given: bool
 
-    @property
-    def largest(self) -> float:
-        return 127.0 if self.values.dtype is dtypes.I8 else float(ml_dtypes.finfo(self.values.dtype.numpy).max)
-
 
 def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
     """Also gives the views of all buffers, outputs included."""
@@ -54,7 +48,8 @@ def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, 
         dtype_of(scale.dtype, "scale", (dtypes.F32,))
         if scale.shape and len(scale.shape) != len(x.shape):
             raise ShapeError(
-                f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: give a scalar, or as many axes as x has"
+                f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: "
+                "give a scalar, or as many axes as x has"
             )
         counts = zip(scale.shape[-2:] or (1, 1), (rows, columns), strict=True)
         wanted = tuple(None if count == 1 else 1 if count == extent else SCALE_BLOCK for count, extent in counts)

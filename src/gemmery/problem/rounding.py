@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -13,13 +12,11 @@ def round_to(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """f32 or f64 `values` in `dtype`, rounded once, to nearest even."""
     with np.errstate(all="ignore"):
         if dtype in (I8, I32):
-            limits = np.iinfo(dtype.numpy)
-            values = np.rint(np.clip(np.nan_to_num(values.astype(np.float64)), limits.min, limits.max))
+            values = np.rint(np.clip(np.nan_to_num(values.astype(np.float64)), -dtype.largest - 1, dtype.largest))
         elif dtype not in (F32, F64) and values.dtype == np.float64:
             values = _round_to_odd(values)
         if dtype in FP8:
-            largest = float(ml_dtypes.finfo(dtype.numpy).max)
-            values = np.where(np.isfinite(values), np.clip(values, -largest, largest), values)
+            values = np.where(np.isfinite(values), np.clip(values, -dtype.largest, dtype.largest), values)
         return values.astype(dtype.numpy, copy=False)
 
 

@@ -78,7 +78,7 @@ class _BoundLaunch:
 
 class CudaExecutable:
     def __init__(self, gpu: Gpu, schedule: Schedule) -> None:
-        self.schedule: Schedule | None = schedule
+        self.schedule = schedule
         self.workspace_bytes = schedule.workspace_bytes
         self._gpu, self._context, self._cuda = gpu, int(gpu.context), api()
         self._launches = [_BoundLaunch(gpu, launch) for launch in schedule.launches]
@@ -113,6 +113,6 @@ class CudaExecutable:
                 address = addresses[slot.buffer] + slot.offset
                 if not slot.address:
                     slot.encode(address)
-                elif address != slot.address:
-                    check(cuda.cuTensorMapReplaceAddress(slot.handle, address), "to move a tensor map")
+                elif address != slot.address and (status := cuda.cuTensorMapReplaceAddress(slot.handle, address))[0]:
+                    check(status, "to move a tensor map")
                 slot.address = address

@@ -58,7 +58,7 @@ class MemoryPool:
         return self._attribute("USED")
 
     def __repr__(self) -> str:
-        return f"MemoryPool(reserved_bytes={self.reserved_bytes}, live_bytes={self.live_bytes}, max_bytes={self.max_bytes})"
+        return f"MemoryPool(reserved_bytes={self.reserved_bytes}, live_bytes={self.live_bytes})"
 
     @contextmanager
     def lease(self) -> Iterator[Callable[[int], int]]:

@@ -62,7 +62,7 @@ class EmulatedExecutable:
     def __init__(
         self, backend: EmulatorBackend, schedule: Schedule, extents: Sequence[tuple[int, int]], first_output: int
     ) -> None:
-        self.schedule: Schedule | None = schedule
+        self.schedule = schedule
         self.workspace_bytes = schedule.workspace_bytes
         self._backend, self._extents, self._first_output = (
             backend,

@@ -1,0 +1,151 @@
+"""The command line."""
+
+import json
+import sys
+
+import pytest
+from harness import NO_GPU
+
+from gemmery.backends import cpu
+from gemmery.cli.benchmark import run
+from gemmery.cli.benchmark.workloads import SUITES
+from gemmery.cli.main import main
+
+
+@pytest.fixture
+def gemmery(monkeypatch, capsys):
+    """Gives the exit status, and what was printed."""
+
+    def call(*words):
+        monkeypatch.setattr(sys, "argv", ["gemmery", *words])
+        with pytest.raises(SystemExit) as exit_info:
+            main()
+        printed, code = capsys.readouterr(), exit_info.value.code
+        return (1, code) if isinstance(code, str) else (code, printed.out + (printed.err if code else ""))
+
+    return call
+
+
+def test_info(gemmery):
+    status, printed = gemmery("info", "--json")
+    assert status == 0
+    assert json.loads(printed)["GPU"].startswith("none: " if NO_GPU else "NVIDIA")
+    assert "cache" in gemmery("info")[1]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["64x48x32"],
+        ["64X48X32"],
+        ["64,48,32"],
+        [" 64 x 48 x 32 "],
+        ["64", "48", "32"],
+        ["64", "x", "48", "x", "32"],
+        ["(64, 48, 32)"],
+        ["64×48×32"],
+        ["64*48*32"],
+    ],
+)
+def test_shapes_as_people_type_them(gemmery, words):
+    status, printed = gemmery("profile", *words, "--dtype", "BF16", "--layout", "TN", "--device", "CPU", "--json")
+    (row,) = json.loads(printed)["problems"]
+    assert (status, row["problem"], row["layout"], row["verdict"]) == (0, "64x48x32", "tn", "pass")
+    assert row["tflops"] == pytest.approx(2 * 64 * 48 * 32 / row["microseconds"] / 1e6)
+    assert row["gigabytes_per_second"] == pytest.approx(2 * (64 * 48 + 48 * 32 + 64 * 32) / row["microseconds"] / 1e3)
+
+
+def test_profile_says_where_it_ran(gemmery):
+    status, printed = gemmery("profile", "64x64x64", "0x8x8", "--layout", "all")
+    assert (status, printed.count("pass")) == (0, 8)
+    assert ("on the CPU" in printed) == bool(NO_GPU)
+    (row,) = json.loads(gemmery("profile", "8x8x8", "--no-verify", "--no-time", "--json")[1])["problems"]
+    assert (row["verdict"], row["microseconds"]) == ("unverified", None)
+
+
+@pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("options", "config"),
+    [
+        (
+            "--tile 128x64x64 --cluster 2,1 --stages 3 --band 2 --no-pingpong --split-k 2",
+            {"tile": [128, 64, 64], "cluster": [2, 1], "stages": 3, "band": 2, "split_k": 2},
+        ),
+        (
+            "--instruction 16x8x16 --warps 2x2x1 --dtype f16 --accumulator f16 --batch 2",
+            {"mainloop": "mma", "accumulator": "float16"},
+        ),
+        ("24x32x40 --grouped --scheduler Host --no-sort-by-k", {"scheduler": "host", "sort_by_k": False}),
+        ("--ragged-rows 3 --batch-invariant", {"mainloop": "wgmma"}),
+        ("--ragged-k 3 --layout nt --out-dtype f32", {"mainloop": "wgmma"}),
+        ("--partitions 3 --multiple 8 --dtype f32 --precision tf32", {"mainloop": "wgmma"}),
+    ],
+)
+def test_profile_runs_every_product(gemmery, device, options, config):
+    status, printed = gemmery("profile", "136x72x200", *options.split(), "--device", device, "--json")
+    (row,) = json.loads(printed)["problems"]
+    assert (status, row["verdict"]) == (0, "pass")
+    assert row["config"].items() >= config.items()
+    assert (row["microseconds"] is None) == (device == "emulator")
+
+
+def test_a_wrong_result_fails(gemmery, monkeypatch):
+    monkeypatch.setattr(cpu, "round_to", lambda values, dtype: values + 1)
+    status, printed = gemmery("profile", "8x8x8", "--device", "cpu")
+    assert (status, "FAIL" in printed) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("profile 4096x4096", "three whole numbers"),
+        ("profile [red]x1x1", "[red]x1x1"),
+        ("profile 9999999999x1x1", "at most"),
+        ("profile 2000000000x2000000000x2000000000", "memory"),
+        ("profile 8x8x8 --dtype f17", "f17"),
+        ("profile 8x8x8 --layout xy", "layout"),
+        ("profile 8x8x8 --tile 128x128", "tile must be"),
+        ("profile 8x8x8 --device emulator --tile 256x256x64", "registers"),
+        ("profile 8x8x8 --device cpu --stages 3", "gm.device"),
+        ("profile 8x8x8 --grouped --batch 2", "choose one"),
+        ("explain 8x8x8 --arch sm_52", "sm_70"),
+        ("explain 0x8x8", "empty"),
+        ("explain 8x8x8 --plot no/such/folder/plot.png", "cannot write"),
+        ("bench huge", "no suite 'huge'"),
+    ],
+)
+def test_errors_are_messages(gemmery, command, message):
+    status, printed = gemmery(*command.split())
+    assert (status, message in printed) == (1, True), printed
+
+
+def test_explain(gemmery, tmp_path):
+    status, printed = gemmery("explain", "4096x4096x4096", "--arch", "SM_80", "--plot", str(tmp_path / "mma.png"))
+    assert status == 0
+    assert all(
+        words in printed
+        for words in ("mainloop='mma'", "needs a Hopper GPU", "shared memory", "iterations", "lowest estimate")
+    )
+    status, printed = gemmery(
+        "explain", "512x512x512", "--arch", "9.0", "--source", "--plot", str(tmp_path / "wgmma.png")
+    )
+    assert "wgmma.mma_async" in printed
+    assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("mma.png", "wgmma.png"))
+
+
+@pytest.mark.skipif(not NO_GPU, reason="there is a GPU")
+def test_bench_needs_a_gpu(gemmery):
+    assert gemmery("bench", "large") == (1, f"error: {NO_GPU}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("with_peers", [True, False])
+def test_bench(gemmery, monkeypatch, with_peers):
+    if with_peers:
+        pytest.importorskip("torch")
+    monkeypatch.setattr(run, "has_peers", lambda: with_peers)
+    monkeypatch.setitem(SUITES, "deep-k", SUITES["deep-k"][1:2])
+    status, printed = gemmery("bench", "Deep_K", "--json")
+    suite = json.loads(printed)["suites"]["deep-k"]
+    assert (status, suite["cases"][0]["right"], suite["mean"] is not None) == (0, True, with_peers)
+    assert "pass" in gemmery("bench", "deep-k")[1]

@@ -1,0 +1,86 @@
+"""PyTorch tensors, on the CPU and on a GPU."""
+
+import numpy as np
+import pytest
+
+import gemmery as gm
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+def whole(device, *shape, dtype=torch.float32):
+    return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn])
+def test_results_are_tensors_on_the_same_device(device, dtype):
+    a, b = whole(device, 3, 24, 40, dtype=dtype), whole(device, 16, 40, dtype=dtype).T
+    result = gm.matmul(a, b, out_dtype=torch.float32)
+    assert (result.device, result.dtype) == (a.device, torch.float32)
+    assert torch.equal(result.double(), a.double() @ b.double())
+
+
+def test_tensors_on_the_emulator():
+    a = whole("cpu", 40, 40, dtype=torch.bfloat16)
+    with gm.device("emulator"):
+        assert torch.equal(gm.grouped_matmul([a, a[:8]], [a, a])[1], a[:8] @ a)
+
+
+def test_lazy_negation_is_resolved(device):
+    a = whole(device, 8, 8)
+    assert torch.equal(gm.matmul(a._neg_view(), a), -a @ a)
+    with pytest.raises(gm.ShapeError, match="negated"):
+        gm.matmul(a, a, out=a.clone()._neg_view())
+
+
+def test_writing_out_bumps_its_version(device):
+    saved, weight = whole(device, 8, 8), whole(device, 8, 8).requires_grad_()
+    loss = (saved * weight).sum()
+    gm.matmul(saved.clone(), saved.clone(), out=saved)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+    with torch.inference_mode():
+        a = whole(device, 8, 8)
+        assert torch.equal(gm.matmul(a, a, out=torch.empty_like(a)), a @ a)
+
+
+def test_a_gradient_is_never_dropped(device):
+    a = torch.nn.Parameter(whole(device, 8, 8))
+    with pytest.raises(gm.ConfigError, match="gradient"):
+        gm.matmul(a, a, out=torch.empty_like(a))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(gm.ConfigError, match="gradient"):
+        gm.matmul(torch.autograd.forward_ad.make_dual(a.detach(), a.detach()), a.detach())
+    with torch.no_grad():
+        assert torch.equal(gm.matmul(a, a), a @ a)
+
+
+def test_other_kinds_of_tensor_are_refused():
+    class Special(torch.Tensor):
+        pass
+
+    a = torch.ones(8, 8)
+    for other, error in (
+        (a.as_subclass(Special), gm.DTypeError),
+        (a.to_sparse(), gm.DTypeError),
+        (a.to("meta"), gm.DeviceError),
+        (np.ones((8, 8), np.float32), gm.DeviceError),
+    ):
+        with pytest.raises(error):
+            gm.matmul(a, other)
+    with pytest.raises(gm.ConfigError, match=r"gm\.ops"):
+        gm.matmul(a, a, epilogue=torch.relu)
+    with pytest.raises(gm.ConfigError, match="captures an array"):
+        gm.matmul(a, a, epilogue=lambda acc: a * acc)
+
+
+def test_the_descriptor_call_and_quantize(device):
+    a, c = whole(device, 64), torch.zeros(70, device=device)
+    gm.blas.gemm(gm.blas.Descriptor(m=8, n=8, k=8, lda=8, ldb=8, ldc=8, dtype=torch.float32), a, a, c, c_offset=6)
+    assert torch.equal(c[6:].view(8, 8), a.view(8, 8) @ a.view(8, 8))
+    quantized = gm.quantize(a.view(8, 8), torch.float8_e4m3fn, block=(1, None))
+    assert torch.allclose(quantized.values.float() * quantized.scale, a.view(8, 8))
