@@ -19,7 +19,7 @@ from gemmery.devices import host_backend
 from gemmery.errors import DeviceError, DTypeError, GemmError, ShapeError
 from gemmery.frameworks.base import Allocator, Framework, Layout, Piece
 from gemmery.problem.build import Job, Member, build_member
-from gemmery.problem.dtypes import I8, dtype_of
+from gemmery.problem.dtypes import ALL_TYPES, I8, OPERAND_TYPES, dtype_of
 from gemmery.problem.form import Form
 from gemmery.problem.geometry import check_ends
 from gemmery.problem.overlap import Overlaps
@@ -36,7 +36,7 @@ def _member(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> Me
     views = []
     for buffer, (role, layout) in enumerate(zip(form.roles(), layouts, strict=False)):
         element, shape, strides, misalignment = (
-            dtype_of(layout.dtype, role),
+            dtype_of(layout.dtype, role, OPERAND_TYPES if role in ("a", "b") else ALL_TYPES),
             layout.shape,
             layout.strides,
             layout.misalignment,

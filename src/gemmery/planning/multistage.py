@@ -22,6 +22,8 @@ MAX_RESIDENT_THREADS = 1024
 """Every architecture holds this many on a multiprocessor."""
 WORKING_REGISTERS = 56
 """What a thread needs beside its sums and fragments."""
+PLAIN_COPY_REGISTERS = 48
+"""And for copies that go through registers."""
 STAGING_PADDING = 8
 
 # (M, N of all Bs together, bytes of K), and the warps along (M, N).
@@ -110,7 +112,17 @@ class MultistageKernel(Kernel):
             m // span_m * self.instruction.a.values + n // span_n * self.traits.products * self.instruction.b.values
         )
         fragments = 2 * values * self.traits.a.element.size // 4
-        return round_up(self.sum_registers + fragments + WORKING_REGISTERS, 8)
+        return round_up(
+            self.sum_registers
+            + fragments
+            + WORKING_REGISTERS
+            + PLAIN_COPY_REGISTERS * (not self.copies_asynchronously),
+            8,
+        )
+
+    @property
+    def copies_asynchronously(self) -> bool:
+        return all(self.thread_copy(operand).asynchronous for operand in (0, 1))
 
     @property
     def spare_registers(self) -> int:
@@ -120,8 +132,7 @@ class MultistageKernel(Kernel):
     def stages(self) -> int:
         by_registers = max(1, REGISTER_FILE // (self.threads * self.registers))
         room = self.target.shared_bytes // min(by_registers, 2) - 1024
-        asynchronous = all(self.thread_copy(operand).asynchronous for operand in (0, 1))
-        return self.wanted_stages or max(2, min(4 if asynchronous else 2, room // self.stage_bytes))
+        return self.wanted_stages or max(2, min(4 if self.copies_asynchronously else 2, room // self.stage_bytes))
 
     @cached_property
     def resident_blocks(self) -> int:

@@ -75,7 +75,8 @@ def _turned(config: Config) -> Config:
 
 @lru_cache(maxsize=1024)
 def _kernels(mainloop: str, traits: Traits, config: Config, target: Target) -> tuple[Kernel, ...]:
-    return tuple(_CANDIDATES[mainloop](traits, config, target))
+    kernels = _CANDIDATES[mainloop](traits, config, target)
+    return tuple([kernel for kernel in kernels if kernel.spare_registers >= 0] or kernels)
 
 
 def _mainloops(problem: Problem, config: Config, grouped: bool) -> Sequence[str]:

@@ -210,5 +210,4 @@ def candidates(traits: Traits, config: Config, target: Target) -> list[Kernel]:
         )
         return kernel
 
-    kernels = legal(make, itertools.product(shapes, clusters))
-    return [kernel for kernel in kernels if kernel.spare_registers >= 0] or kernels
+    return legal(make, itertools.product(shapes, clusters))

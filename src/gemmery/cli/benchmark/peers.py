@@ -6,6 +6,7 @@ A peer is made from a workload's arguments, and is a function that runs it once.
 from __future__ import annotations
 
 import ctypes
+import gc
 import itertools
 import time
 from collections.abc import Callable, Sequence
@@ -55,6 +56,7 @@ def _side_stream() -> Any:
 
 
 def release_memory() -> None:
+    gc.collect()  # A graph that is collected in the middle of a capture spoils that capture.
     torch.cuda.empty_cache()
 
 
