@@ -8,8 +8,10 @@ from typing import Any, ParamSpec, TypedDict, Unpack
 
 from gemmery.arithmetic import whole_number
 from gemmery.call import Call, bind, bind_group
-from gemmery.dispatch import execute
+from gemmery.dispatch import results_of, shaped
 from gemmery.errors import ShapeError
+from gemmery.frameworks import pytorch_is_watching
+from gemmery.frameworks.base import IndirectError
 from gemmery.planning.config import Config
 
 Parameters = ParamSpec("Parameters")
@@ -35,6 +37,24 @@ class Keywords(TypedDict, total=False):
     batch_invariant: bool
     """Whether a row's bits must not depend on M or on the other rows."""
     config: Config | None
+
+
+def execute(call: Call) -> Any:
+    """Runs a call directly, unless its arrays' library must see it: to differentiate, cast, trace or shard it."""
+    if not call.members:
+        return []
+    if not pytorch_is_watching(call.inputs[0]):
+        try:
+            return shaped(call, results_of(call))
+        except IndirectError:
+            pass
+    if hasattr(call.inputs[0], "requires_grad"):
+        from gemmery.torch import operator
+
+        return shaped(call, operator.run(call))
+    from gemmery import jax
+
+    return shaped(call, jax.run(call))
 
 
 def _product(binder: Callable[Parameters, Call]) -> Callable[Parameters, Any]:

@@ -16,9 +16,9 @@ from gemmery.backends.cuda.backend import CudaBackend
 from gemmery.backends.cuda.driver import gpu
 from gemmery.call import Call
 from gemmery.devices import host_backend
-from gemmery.errors import DeviceError, DTypeError, GemmError, ShapeError
+from gemmery.errors import DeviceError, DTypeError, ShapeError
 from gemmery.frameworks.base import Allocator, Framework, Layout, Piece
-from gemmery.problem.build import Job, Member, build_member
+from gemmery.problem.build import Job, build_job
 from gemmery.problem.dtypes import ALL_TYPES, I8, OPERAND_TYPES, dtype_of
 from gemmery.problem.form import Form
 from gemmery.problem.geometry import check_ends
@@ -32,7 +32,7 @@ _CUT_ALIGNMENT = 128
 
 
 @lru_cache(maxsize=16384)
-def _member(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> Member:
+def _views(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> tuple[View, ...]:
     views = []
     for buffer, (role, layout) in enumerate(zip(form.roles(), layouts, strict=False)):
         element, shape, strides, misalignment = (
@@ -47,23 +47,13 @@ def _member(form: Form, framework: Framework, layouts: tuple[Layout, ...]) -> Me
         ):
             raise ShapeError(f"{role} is not aligned to its own elements: pass a copy")
         views.append(View.of(buffer, element, shape, tuple(stride // unit for stride in strides), misalignment))
-    return build_member(form, tuple(views))
+    return tuple(views)
 
 
 def _job(call: Call, framework: Framework, layouts: Sequence[Layout]) -> Job:
-    members = []
-    for index in range(call.members):
-        try:
-            members.append(_member(call.form, framework, tuple(layouts[index :: call.members])))
-            if (types := [v.dtype for v in members[-1].views]) != (first := [v.dtype for v in members[0].views]):
-                raise DTypeError(
-                    f"its arrays are {types}, but those of problem 0 are {first}: a group shares its types"
-                )
-        except GemmError as error:
-            if call.form.product != "grouped_matmul":
-                raise
-            raise type(error)(f"problem {index}: {error}") from None
-    return Job(call.form, members)
+    return build_job(
+        call.form, call.members, lambda index: _views(call.form, framework, tuple(layouts[index :: call.members]))
+    )
 
 
 def job_of(call: Call) -> Job:
@@ -152,8 +142,7 @@ class Prepared:
         """Where an output overlaps an input, computes into fresh memory and then copies."""
         out_dtypes = tuple(view.dtype for view in self.job.members[0].outs)
         aside = call._replace(form=call.form._replace(out_dtypes=out_dtypes), outs=None)
-        prepared, arrays, addresses = look_up(aside)
-        for out, result in zip(outs, prepared.run(aside, arrays, addresses), strict=True):
+        for out, result in zip(outs, results_of(aside), strict=True):
             self.framework.assign(out, result)
         return outs
 
@@ -198,11 +187,9 @@ def look_up(call: Call) -> tuple[Prepared, list[Any], list[int]]:
     return prepared, arrays, addresses
 
 
-def execute(call: Call) -> Any:
-    if not call.members:
-        return []
+def results_of(call: Call) -> list[Any]:
     prepared, arrays, addresses = look_up(call)
-    return shaped(call, prepared.run(call, arrays, addresses))
+    return prepared.run(call, arrays, addresses)
 
 
 def shaped(call: Call, outs: list[Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Element-wise functions for epilogues and `Mapped`, each with its CUDA and its NumPy form.
+"""Element-wise functions for epilogues and `Mapped`, each with its CUDA form, its NumPy form and its derivative.
 
 They also work on plain numbers and NumPy arrays. NaN in gives NaN out.
 """
@@ -10,31 +10,40 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.epilogue.program import Op
+from gemmery.epilogue import operators
+from gemmery.epilogue.program import OPS, Op, register
 from gemmery.epilogue.trace import Traced
 from gemmery.errors import ConfigError
 
 
-def define(name: str, *, cuda: str, numpy: Callable[..., Any]) -> Callable[..., Any]:
+def define(
+    name: str, *, cuda: str, numpy: Callable[..., Any], derivative: Callable[..., Any] | None = None
+) -> Callable[..., Any]:
     """Makes a new op of one to four values.
 
     `cuda` is a C++ expression in x, y, z and w, which have the type T (float or double). It is
     compiled as it stands. `numpy` computes the same on arrays, and its parameters give the arity.
+    `derivative` takes the same values and gives the partial derivative, or a tuple of one for each
+    value, written with Python's operators and other ops. Without it, asking for a gradient raises.
     """
     if not isinstance(cuda, str) or not callable(numpy):
         raise ConfigError(f"op {name!r} needs cuda=, a C++ expression, and numpy=, a function")
     arity = numpy.nin if isinstance(numpy, np.ufunc) else len(inspect.signature(numpy).parameters)
     if not 1 <= arity <= 4:
         raise ConfigError(f"op {name!r} must take one to four values, not {arity}")
-    op = Op(name, arity, cuda, numpy)
+    return _function(register(Op(str(name), arity, cuda, numpy, derivative)))
+
+
+def _function(key: str) -> Callable[..., Any]:
+    name, arity = OPS[key].name, OPS[key].arity
 
     def apply(*values: Any) -> Any:
         if len(values) != arity:
             raise ConfigError(f"{name} takes {arity} value(s), not {len(values)}")
         for value in values:
             if isinstance(value, Traced):
-                return value.trace.call(op, *values)
-        return numpy(*values)
+                return value.trace.call(key, *values)
+        return OPS[key].numpy(*values)
 
     apply.__name__ = apply.__qualname__ = name
     return apply
@@ -49,30 +58,65 @@ def _sigmoid(x: Any) -> Any:
         return 1 / (1 + np.exp(-x))
 
 
-abs = define("abs", cuda="fabs(x)", numpy=np.abs)
-exp = define("exp", cuda="exp(x)", numpy=np.exp)
-log = define("log", cuda="log(x)", numpy=np.log)
-sqrt = define("sqrt", cuda="sqrt(x)", numpy=np.sqrt)
-tanh = define("tanh", cuda="tanh(x)", numpy=np.tanh)
-erf = define("erf", cuda="erf(x)", numpy=_erf)
+def _shares(first_wins: Any, tie: Any) -> tuple[Any, Any]:
+    """A tie gives half the gradient to each side, as in PyTorch."""
+    return first_wins + tie * 0.5, 1 - first_wins - tie * 0.5
 
-minimum = define("minimum", cuda="x < y || x != x ? x : y", numpy=np.minimum)
-maximum = define("maximum", cuda="x > y || x != x ? x : y", numpy=np.maximum)
-where = define("where", cuda="x != 0 ? y : z", numpy=lambda condition, x, y: np.where(condition != 0, x, y))
 
-relu = define("relu", cuda="x < 0 ? 0 : x", numpy=lambda x: np.maximum(x, 0))
-sigmoid = define("sigmoid", cuda="quick_reciprocal(1 + quick_exp(-x))", numpy=_sigmoid)
-silu = define("silu", cuda="x * quick_reciprocal(1 + quick_exp(-x))", numpy=lambda x: x * _sigmoid(x))
+def _gelu_tanh_derivative(x: Any) -> Any:
+    gate = sigmoid(x * (x * x * _CUBIC + _LINEAR))
+    return gate + x * gate * (1 - gate) * (x * x * (3 * _CUBIC) + _LINEAR)
+
+
+_Function = Callable[..., Any]
+_HALF_ROOT = math.sqrt(0.5)
+# (1 + tanh(u)) / 2 is sigmoid(2u), and these are the coefficients of 2u.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
+
+abs, log = _function(operators.ABSOLUTE), _function(operators.LOG)
+exp: _Function = define("exp", cuda="exp(x)", numpy=np.exp, derivative=lambda x: exp(x))
+sqrt: _Function = define("sqrt", cuda="sqrt(x)", numpy=np.sqrt, derivative=lambda x: 0.5 / sqrt(x))
+tanh: _Function = define("tanh", cuda="tanh(x)", numpy=np.tanh, derivative=lambda x: 1 - tanh(x) * tanh(x))
+erf = define("erf", cuda="erf(x)", numpy=_erf, derivative=lambda x: 2 / math.sqrt(math.pi) * exp(-x * x))
+
+minimum = define(
+    "minimum", cuda="x < y || x != x ? x : y", numpy=np.minimum, derivative=lambda x, y: _shares(x < y, x == y)
+)
+maximum = define(
+    "maximum", cuda="x > y || x != x ? x : y", numpy=np.maximum, derivative=lambda x, y: _shares(x > y, x == y)
+)
+where = define(
+    "where",
+    cuda="x != 0 ? y : z",
+    numpy=lambda condition, x, y: np.where(condition != 0, x, y),
+    derivative=lambda condition, x, y: (None, condition != 0, condition == 0),
+)
+
+relu = define("relu", cuda="x < 0 ? 0 : x", numpy=lambda x: np.maximum(x, 0), derivative=lambda x: x > 0)
+sigmoid: _Function = define(
+    "sigmoid",
+    cuda="quick_reciprocal(1 + quick_exp(-x))",
+    numpy=_sigmoid,
+    derivative=lambda x: sigmoid(x) * (1 - sigmoid(x)),
+)
+silu = define(
+    "silu",
+    cuda="x * quick_reciprocal(1 + quick_exp(-x))",
+    numpy=lambda x: x * _sigmoid(x),
+    derivative=lambda x: sigmoid(x) * (1 + x * (1 - sigmoid(x))),
+)
 gelu = define(
     "gelu",
-    cuda="T(0.5) * x * (1 + erf(x * T(0.7071067811865476)))",
-    numpy=lambda x: 0.5 * x * (1 + _erf(x * 0.7071067811865476)),
+    cuda=f"T(0.5) * x * (1 + erf(x * T({_HALF_ROOT})))",
+    numpy=lambda x: 0.5 * x * (1 + _erf(x * _HALF_ROOT)),
+    derivative=lambda x: 0.5 * (1 + erf(x * _HALF_ROOT)) + x * exp(-0.5 * x * x) * (_HALF_ROOT / math.sqrt(math.pi)),
 )
-# (1 + tanh(u)) / 2 is sigmoid(2u), and the constants are 2·sqrt(2/pi) and 0.044715 times that.
 gelu_tanh = define(
     "gelu_tanh",
-    cuda="x * quick_reciprocal(1 + quick_exp(x * fma(x * x, T(-0.07135481627260025), T(-1.5957691216057308))))",
-    numpy=lambda x: x * _sigmoid(x * (x * x * 0.07135481627260025 + 1.5957691216057308)),
+    cuda=f"x * quick_reciprocal(1 + quick_exp(x * fma(x * x, T({-_CUBIC}), T({-_LINEAR}))))",
+    numpy=lambda x: x * _sigmoid(x * (x * x * _CUBIC + _LINEAR)),
+    derivative=_gelu_tanh_derivative,
 )
 
 

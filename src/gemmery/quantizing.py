@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
+from gemmery.api import execute
 from gemmery.call import Call
-from gemmery.dispatch import execute
 from gemmery.epilogue.trace import NUMBER_TYPES
 from gemmery.errors import ConfigError, ShapeError
-from gemmery.frameworks import framework_of
+from gemmery.frameworks import is_column_major
 from gemmery.operands import Scaled
 from gemmery.problem.form import Form, OperandForm
 
@@ -31,10 +31,8 @@ def quantize(
     if is_number and not 0 < abs(scale) < float("inf"):
         raise ConfigError(f"scale must be finite and not 0, not {scale}")
     inputs = [x] if scale is None or is_number else [x, scale]
-    layout = framework_of(x).inspect(inputs, len(inputs))[0][0]
-    shape, strides = layout.shape, layout.strides
-    if len(shape) >= 2 and min(shape[-2:]) > 1 and abs(strides[-2]) < abs(strides[-1]):
-        turned = Scaled(inputs[0], scale).mT
+    if is_column_major(x):
+        turned = Scaled(x, scale).mT
         return quantize(turned.values, dtype, block=block and (block[1], block[0]), scale=turned.scale).mT
     form = Form(
         "quantize",

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.epilogue.operators import MULTIPLY
-from gemmery.epilogue.program import Program
+from gemmery.epilogue.program import INPUT, NUMBER, OPS, Program
 from gemmery.errors import ConfigError
 from gemmery.planning.config import Config
 from gemmery.problem.build import Job
@@ -21,7 +21,7 @@ from gemmery.problem.view import View
 
 Array = NDArray[Any]
 _ALL = slice(None)
-_SCALED_SUM = Program((("input", (0,)), ("number", (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
+_SCALED_SUM = Program(((INPUT, (0,)), (NUMBER, (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
 
 
 class CpuBackend:
@@ -87,7 +87,9 @@ class _Product:
 
     def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         return program.run(
-            inputs.__getitem__, self.numbers.__getitem__, lambda op, values: np.asarray(op.numpy(*values), self.compute)
+            inputs.__getitem__,
+            self.numbers.__getitem__,
+            lambda op, values: np.asarray(OPS[op].numpy(*values), self.compute),
         )
 
     def operand(self, operand: Operand, batch: Any, rows: slice, ks: slice) -> Array:

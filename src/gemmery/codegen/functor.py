@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gemmery.codegen.source import define, define_struct
-from gemmery.epilogue.program import Op, Program
+from gemmery.epilogue.program import OPS, Program
 from gemmery.planning.traits import Traits
 
 
@@ -13,13 +13,13 @@ class Functions:
     """The element-wise functions of one kernel, and the ops that they share."""
 
     def __init__(self) -> None:
-        self._ops: dict[Op, str] = {}
+        self._ops: dict[str, str] = {}
 
     def body(self, program: Program, input_format: str) -> tuple[str, str]:
         """The statements, and the list of results."""
         statements: list[str] = []
 
-        def apply(op: Op, operands: Sequence[str]) -> str:
+        def apply(op: str, operands: Sequence[str]) -> str:
             name = self._ops.setdefault(op, f"op_{len(self._ops)}")
             statements.append(f"  const Compute v{len(statements)} = {name}({', '.join(operands)});\n")
             return f"v{len(statements) - 1}"
@@ -29,8 +29,8 @@ class Functions:
 
     def ops(self) -> str:
         return "".join(
-            f"template <class T> DEVICE T {name}({', '.join(f'T {x}' for x in 'xyzw'[: op.arity])}) "
-            f"{{ return {op.cuda}; }}\n"
+            f"template <class T> DEVICE T {name}({', '.join(f'T {x}' for x in 'xyzw'[: OPS[op].arity])}) "
+            f"{{ return {OPS[op].cuda}; }}\n"
             for op, name in self._ops.items()
         )
 

@@ -1,27 +1,42 @@
-"""An element-wise function as a short, hashable list of steps. It holds no number and no array."""
+"""An element-wise function as a short list of steps. It is plain data, with no number and no array in it."""
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Op:
-    """An element-wise operation in both its forms."""
+    """An element-wise operation in all its forms."""
 
     name: str
     arity: int
     cuda: str
     """An expression in x, y, z and w, all of the floating type T."""
     numpy: Callable[..., Any]
+    derivative: Callable[..., Any] | None
+    """From traced values to the partial derivative, or a tuple of one for each. None in it stands for 0."""
 
 
-Step = tuple[Literal["input", "number"] | Op, tuple[int, ...]]
-"""The nth input, the nth run-time number, or an op on the results of earlier steps."""
+OPS: dict[str, Op] = {}
+
+
+def register(op: Op) -> str:
+    """Gives the key by which programs name the op. It is the same in every process."""
+    key = f"{op.name}:{zlib.crc32(op.cuda.encode()):08x}"
+    OPS[key] = op
+    return key
+
+
+INPUT, NUMBER = "input", "number"
+
+Step = tuple[str, tuple[int, ...]]
+"""The nth INPUT, the nth run-time NUMBER, or an op's key and the earlier steps that it takes."""
 
 
 class Program(NamedTuple):
@@ -30,19 +45,45 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
+    def values(
+        self,
+        input_at: Callable[[int], Value],
+        number_at: Callable[[int], Value],
+        apply: Callable[[str, Sequence[Value]], Value],
+    ) -> list[Value]:
+        """Of every step."""
+        values: list[Value] = []
+        for what, operands in self.steps:
+            if what in OPS:
+                values.append(apply(what, [values[operand] for operand in operands]))
+            else:
+                values.append({INPUT: input_at, NUMBER: number_at}[what](operands[0]))
+        return values
+
     def run(
         self,
         input_at: Callable[[int], Value],
         number_at: Callable[[int], Value],
-        apply: Callable[[Op, Sequence[Value]], Value],
+        apply: Callable[[str, Sequence[Value]], Value],
     ) -> list[Value]:
-        values: list[Value] = []
-        for what, operands in self.steps:
-            if isinstance(what, Op):
-                values.append(apply(what, [values[operand] for operand in operands]))
-            else:
-                values.append((input_at if what == "input" else number_at)(operands[0]))
+        values = self.values(input_at, number_at, apply)
         return [values[result] for result in self.results]
+
+    def pruned(self) -> Program:
+        """Without the steps that no result needs."""
+        needed = set(self.results)
+        for index, (what, operands) in reversed(list(enumerate(self.steps))):
+            needed.update(operands if index in needed and what in OPS else ())
+        moved = {old: new for new, old in enumerate(sorted(needed))}
+        steps = [self.steps[old] for old in moved]
+        renumbered = tuple(
+            (what, tuple(moved[i] for i in operands) if what in OPS else operands) for what, operands in steps
+        )
+        return Program(renumbered, tuple(moved[result] for result in self.results))
+
+    @property
+    def inputs(self) -> set[int]:
+        return {operands[0] for what, operands in self.steps if what == INPUT}
 
 
 class Recorder:
@@ -51,17 +92,14 @@ class Recorder:
     def __init__(self) -> None:
         self._steps: dict[Step, int] = {}
 
-    def _record(self, step: Step) -> int:
-        return self._steps.setdefault(step, len(self._steps))
+    def apply(self, what: str, operands: Sequence[int]) -> int:
+        return self._steps.setdefault((what, tuple(operands)), len(self._steps))
 
     def input(self, index: int) -> int:
-        return self._record(("input", (index,)))
+        return self.apply(INPUT, (index,))
 
     def number(self, index: int) -> int:
-        return self._record(("number", (index,)))
-
-    def apply(self, op: Op, operands: Sequence[int]) -> int:
-        return self._record((op, tuple(operands)))
+        return self.apply(NUMBER, (index,))
 
     def program(self, results: Sequence[int]) -> Program:
         return Program(tuple(self._steps), tuple(results))

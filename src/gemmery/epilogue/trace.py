@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gemmery.epilogue import operators
-from gemmery.epilogue.program import Op, Program, Recorder
+from gemmery.epilogue.program import Program, Recorder
 from gemmery.errors import ConfigError, GemmError
 
 MAX_STEPS = 1000
@@ -38,18 +38,18 @@ class Trace(Recorder):
             raise ConfigError("the function captures an array: give it a parameter, and pass the array in args=")
         raise ConfigError(f"an element-wise function works on its parameters and on numbers, not on {value!r}")
 
-    def call(self, op: Op, *operands: object) -> Traced:
+    def call(self, op: str, *operands: object) -> Traced:
         step = self.apply(op, [self.step_of(operand) for operand in operands])
         if step >= MAX_STEPS or len(self._numbers) > MAX_NUMBERS:
             raise ConfigError(f"an element-wise function may have {MAX_STEPS} steps and {MAX_NUMBERS} numbers at most")
         return Traced(self, step)
 
 
-def _forward(op: Op) -> Callable[..., Traced]:
+def _forward(op: str) -> Callable[..., Traced]:
     return lambda self, *others: self.trace.call(op, self, *others)
 
 
-def _reflected(op: Op) -> Callable[..., Traced]:
+def _reflected(op: str) -> Callable[..., Traced]:
     return lambda self, other: self.trace.call(op, other, self)
 
 

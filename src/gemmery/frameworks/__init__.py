@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
+from typing import Any
 
 from gemmery.errors import DTypeError
 from gemmery.frameworks.base import Framework
 
-_ADAPTERS = {"numpy": "numpy", "builtins": "numpy", "torch": "torch", "cupy": "cupy"}
+_ADAPTERS = {"numpy": "numpy", "builtins": "numpy", "torch": "torch", "cupy": "cupy", "jax": "jax", "jaxlib": "jax"}
 by_type: dict[type, Framework] = {}
 
 
@@ -21,6 +23,26 @@ def framework_of(array: object) -> Framework:
         )
         adapter = next((_ADAPTERS[package] for package in packages if package in _ADAPTERS), None)
         if adapter is None:
-            raise DTypeError(f"expected a NumPy, PyTorch or CuPy array, not {kind.__name__}")
+            raise DTypeError(f"expected a NumPy, PyTorch, CuPy or JAX array, not {kind.__name__}")
         by_type[kind] = import_module(f"{__name__}.{adapter}").ADAPTER
     return by_type[kind]
+
+
+def pytorch_is_watching(array: object) -> bool:
+    """Whether this is a tensor under torch.compile, autocast, a tracer or a dispatch mode."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(array, torch.Tensor):
+        return False
+    state = torch._C
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or state._is_any_autocast_enabled()
+        or state._len_torch_dispatch_stack()
+        or state._is_tracing()
+    )
+
+
+def is_column_major(array: Any) -> bool:
+    """Whether an array of any library has matrices whose columns run along memory."""
+    strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())
+    return len(strides) > 1 and bool(0 < strides[-2] < strides[-1])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol
 
-from gemmery.errors import DeviceError, DTypeError
+from gemmery.errors import ConfigError, DeviceError, DTypeError
 from gemmery.problem.dtypes import DType
 
 
@@ -31,6 +31,10 @@ Piece = tuple[tuple[int, ...], tuple[int, ...], int]
 """A shape, its packed strides, and an offset in elements."""
 Allocator = Callable[[Any], tuple[Any, int]]
 """Gives a packed array on the same device as its argument, and its address, which is a multiple of 16."""
+
+
+class IndirectError(ConfigError):
+    """The arrays cannot go straight to a kernel. The products catch this, and go through the arrays' library."""
 
 
 class Framework(Protocol):

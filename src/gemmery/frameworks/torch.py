@@ -9,12 +9,13 @@ import torch
 from torch.autograd import forward_ad
 
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
-from gemmery.frameworks.base import Allocator, Framework, Layout, Piece, layout_of, refuse_foreign
+from gemmery.frameworks.base import Allocator, Framework, IndirectError, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import ALL_TYPES, DType
 from gemmery.problem.view import packed_strides
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+_INDIRECT_TYPES = ("DTensor", "FakeTensor", "FunctionalTensor")
+DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
 
 
 class TorchAdapter:
@@ -27,7 +28,7 @@ class TorchAdapter:
         forward_mode = forward_ad._current_level >= 0
         try:
             for tensor in arrays:
-                if type(tensor) not in _PLAIN or tensor.requires_grad or forward_mode or tensor.is_neg():
+                if type(tensor) not in PLAIN or tensor.requires_grad or forward_mode or tensor.is_neg():
                     tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
                 address = tensor.data_ptr()
                 addresses.append(address)
@@ -41,12 +42,14 @@ class TorchAdapter:
         return layouts, addresses
 
     def _unusual(self, tensor: Any, is_output: bool) -> Any:
-        if type(tensor) not in _PLAIN:
+        if type(tensor).__name__ in _INDIRECT_TYPES:
+            raise IndirectError(f"a {type(tensor).__name__} works in the products, but not in plans or gm.blas")
+        if type(tensor) not in PLAIN:
             refuse_foreign(tensor, self.name)
-        if (tensor.requires_grad and torch.is_grad_enabled()) or forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ConfigError(
-                "a tensor needs a gradient, which gemmery cannot give: call it under torch.no_grad(), or detach()"
-            )
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise ConfigError("gemmery has no forward-mode gradient: use reverse mode")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise IndirectError("plans and gm.blas give no gradient: call the product itself, or use torch.no_grad()")
         if is_output and tensor.is_neg():
             raise ShapeError("out is a lazily negated view: pass an ordinary tensor")
         return tensor.resolve_neg()
@@ -62,7 +65,7 @@ class TorchAdapter:
         return int(torch._C._cuda_getCurrentRawStream(gpu_index))
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
-        strides, wanted = packed_strides(shape), _DTYPES[dtype]
+        strides, wanted = packed_strides(shape), DTYPES[dtype]
 
         def allocate(like: Any) -> tuple[Any, int]:
             # The quickest spelling: PyTorch takes a while to parse keywords.

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gemmery.arithmetic import ceil_div
+from gemmery.epilogue.program import OPS
 from gemmery.planning.kernel import Kernel
 from gemmery.planning.multistage import MultistageKernel
 from gemmery.planning.shared_tile import BANK_ROW
@@ -113,7 +114,7 @@ def _epilogue(kernel: Kernel, rows: int) -> float:
         out.dtype.size * STORED_BYTE + (not traits.mapped_outs) * MASKED_ACCESS / out.vector for out in traits.outs
     )
     # The length of an op's source stands in for its cost, so that a user's op needs no figure.
-    each += EPILOGUE_STEP * sum(len(op.cuda) // 16 + 1 for op, _ in traits.program.steps if not isinstance(op, str))
+    each += EPILOGUE_STEP * sum(len(OPS[op].cuda) // 16 + 1 for op, _ in traits.program.steps if op in OPS)
     each += ARGUMENT * sum(arg.rows_differ and arg.columns_differ for arg in traits.args)
     return rows * kernel.tile[1] * each
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gemmery.arithmetic import ceil_div
 from gemmery.epilogue.operators import ADD, MULTIPLY
 from gemmery.epilogue.program import Program, Recorder
-from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.errors import ConfigError, DTypeError, GemmError, ShapeError
 from gemmery.problem import dtypes
 from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.form import ALPHA, BETA, Form
@@ -36,6 +36,10 @@ class Member:
     @property
     def outs(self) -> tuple[View, ...]:
         return self.views[-self.outputs :]
+
+    @cached_property
+    def dtypes(self) -> list[DType]:
+        return [view.dtype for view in self.views]
 
     def twins(self) -> list[tuple[int, int]]:
         """Pairs of an argument's buffer and an output's that have one layout."""
@@ -71,6 +75,23 @@ class Job:
 
     def views(self) -> list[View]:
         return [view for column in zip(*(member.views for member in self.members), strict=True) for view in column]
+
+
+def build_job(form: Form, count: int, views_of: Callable[[int], tuple[View, ...]]) -> Job:
+    """An error in a group names its member."""
+    members: list[Member] = []
+    for index in range(count):
+        try:
+            members.append(build_member(form, views_of(index)))
+            if members[-1].dtypes != members[0].dtypes:
+                raise DTypeError(
+                    f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: a group shares its types"
+                )
+        except GemmError as error:
+            if form.product != "grouped_matmul":
+                raise
+            raise type(error)(f"problem {index}: {error}") from None
+    return Job(form, members)
 
 
 @lru_cache(maxsize=16384)
@@ -226,4 +247,4 @@ def _program(form: Form, factors: list[int | None]) -> Program:
 
     if form.epilogue is None:
         return record.program([linear(index) for index in range(products)])
-    return record.program(form.epilogue.run(linear, record.number, record.apply))
+    return record.program(form.epilogue.run(linear, record.number, record.apply)).pruned()

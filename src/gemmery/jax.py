@@ -1,0 +1,231 @@
+"""JAX arrays: eager and under jit, grad and vmap.
+
+XLA calls back with its buffers and its stream, and the kernels are launched there. It allocates the
+results and the workspace, whose sizes are known while tracing.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.buffer_callback import buffer_callback
+
+from gemmery import gradients
+from gemmery.backends.base import Backend, Executable
+from gemmery.backends.cuda.backend import CudaBackend
+from gemmery.backends.cuda.driver import gpu
+from gemmery.call import Call
+from gemmery.devices import host_backend
+from gemmery.errors import ConfigError, DeviceError, DTypeError
+from gemmery.planning.config import Config
+from gemmery.problem.build import Job, build_job
+from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.form import Form
+from gemmery.problem.geometry import check_ends
+from gemmery.problem.view import WIDEST_ACCESS, View
+
+_DLPACK_CPU = 1
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        *((name, ctypes.c_int32) for name in ("device_type", "device_id", "ndim", "dtype")),
+        *((name, ctypes.c_uint64) for name in ("shape", "strides", "byte_offset")),
+    )
+
+
+def _address(buffer: Any) -> int:
+    """Through DLPack, the only protocol of XLA's buffers that has bf16 and fp8."""
+    capsule = buffer.__dlpack__()
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    address = int(tensor.data + tensor.byte_offset)
+    if address % WIDEST_ACCESS and 0 not in buffer.shape:
+        raise DeviceError("XLA gave a buffer that is not aligned to 16 bytes: pass a copy of the array")
+    return address
+
+
+@dataclass(frozen=True)
+class _Transposed:
+    """XLA would copy an array to transpose it. The kernels need not."""
+
+    array: Any
+
+
+@dataclass(frozen=True)
+class _Static:
+    """All of a call but its arrays."""
+
+    form: Form
+    config: Config | None
+    numbers: tuple[float, ...]
+    members: int
+    transposed: tuple[bool, ...]
+    host: Backend
+    on_gpu: bool
+
+
+def _job(static: _Static, arrays: Sequence[Any]) -> Job:
+    def views(member: int) -> tuple[View, ...]:
+        own = zip(
+            static.form.roles(),
+            arrays[member :: static.members],
+            static.transposed[member :: static.members],
+            strict=False,
+        )
+        packed = [
+            (View.packed(i, dtype_of(array.dtype, role), array.shape), turned)
+            for i, (role, array, turned) in enumerate(own)
+        ]
+        return tuple(view.transposed if turned else view for view, turned in packed)
+
+    return build_job(static.form, static.members, views)
+
+
+def _launch(static: _Static, *arrays: Any) -> list[Any]:
+    job = _job(static, arrays)
+
+    @cache
+    def executable(gpu_index: int | None) -> Executable:
+        return (static.host if gpu_index is None else CudaBackend(gpu(gpu_index))).prepare(job, static.config)
+
+    workspace_bytes = executable(jax.local_devices()[0].local_hardware_id if static.on_gpu else None).workspace_bytes
+
+    def callback(context: Any, outs: list[Any], *inputs: Any) -> None:
+        kind, index = outs[-1].__dlpack_device__()
+        addresses, found = (
+            [*map(_address, inputs), *map(_address, outs)],
+            executable(None if kind == _DLPACK_CPU else index),
+        )
+        if found.workspace_bytes > workspace_bytes:
+            raise DeviceError("this call was traced for another kind of device: use jax.default_device")
+        if kind == _DLPACK_CPU and static.form.product == "ragged_matmul":
+            check_ends(job.problems[0], addresses)
+        found.run(addresses, list(static.numbers), 0 if kind == _DLPACK_CPU else context.stream)
+
+    results = [jax.ShapeDtypeStruct(view.shape, view.dtype.numpy) for view in job.views()[-job.outputs :]]
+    for result in results:
+        if jax.dtypes.canonicalize_dtype(result.dtype) != result.dtype:
+            raise DTypeError(f"JAX makes {result.dtype} results only with jax_enable_x64 set")
+    workspace = jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)
+    return list(buffer_callback(callback, [*results, workspace], vmap_method="sequential")(*arrays)[:-1])
+
+
+def _batchable(static: _Static, *arrays: Any) -> list[Any]:
+    """Under vmap, a matmul of matrices becomes one batched product. Other calls run once for each entry."""
+    operands = len(static.form.operands)
+    if (
+        static.form.product != "matmul"
+        or any(each.scale_array for each in static.form.operands)
+        or min(a.ndim for a in arrays[:operands]) < 2
+    ):
+        return _launch(static, *arrays)
+
+    def batched(size: int, is_batched: list[bool], *given: Any) -> tuple[list[Any], list[bool]]:
+        rank = max(array.ndim - flag for array, flag in zip(given[:operands], is_batched, strict=False))
+        # A carries the batch if no operand does, and the Bs must keep one shape.
+        spread = (
+            [not any(is_batched[:operands])] + [any(is_batched[1:operands])] * (operands - 1) + [False] * len(given)
+        )
+        lifted = []
+        for array, flag, wanted in zip(given, is_batched, spread, strict=False):
+            array = jnp.broadcast_to(array, (size, *array.shape)) if wanted and not flag else array
+            lifted.append(jnp.expand_dims(array, range(1, rank + 2 - array.ndim)) if flag or wanted else array)
+        results = _batchable(static, *lifted)
+        return results, [True] * len(results)
+
+    function = jax.custom_batching.custom_vmap(partial(_launch, static))
+    function.def_vmap(batched)
+    return list(function(*arrays))
+
+
+@lru_cache(maxsize=1024)
+def _compiled(static: _Static) -> Any:
+    def forward(*primals: Any) -> tuple[list[Any], Any]:
+        arrays = [primal.value for primal in primals]
+        gradients.check_differentiable(
+            static.form, [array.dtype for array in arrays[: 2 * static.members : static.members]]
+        )
+        results = _batchable(replace(static, form=gradients.saving(static.form, arrays[0].dtype)), *arrays)
+        count = static.members * len(static.form.out_dtypes)
+        return results[:count], (arrays, results[count:], [() if primal.perturbed else None for primal in primals])
+
+    def backward(residuals: Any, of_results: list[Any]) -> tuple[Any, ...]:
+        arrays, saved, perturbed = residuals
+        call = Call(static.form, None, arrays, None, list(static.numbers), static.members, True)
+        given = [
+            jnp.zeros(each.shape, each.dtype) if isinstance(each, jax.custom_derivatives.SymbolicZero) else each
+            for each in of_results
+        ]
+        return tuple(
+            gradients.Backward(_Library(static), call).gradients(saved, given, [each is not None for each in perturbed])
+        )
+
+    function = jax.custom_vjp(lambda *arrays: _batchable(static, *arrays))
+    function.defvjp(forward, backward, symbolic_zeros=True)
+    return jax.jit(function)
+
+
+def _run(call: Call, host: Backend, on_gpu: bool) -> list[Any]:
+    transposed = tuple(isinstance(each, _Transposed) for each in call.inputs)
+    static = _Static(call.form, call.config, tuple(call.numbers), call.members, transposed, host, on_gpu)
+    arrays = [each.array if isinstance(each, _Transposed) else each for each in call.inputs]
+    if call.form.product == "ragged_matmul" and not on_gpu:  # An error in a callback would reach the caller as XLA's.
+        (problem,), index = _job(static, arrays).problems, call.form.roles().index("ends")
+        if not isinstance(arrays[index], jax.core.Tracer):
+            ends = np.ascontiguousarray(arrays[index])
+            check_ends(problem, [ends.ctypes.data] * len(arrays))
+    # Only a backward pass transposes, and that is not differentiated again.
+    return list(_batchable(static, *arrays) if any(transposed) else _compiled(static)(*arrays))
+
+
+@dataclass(frozen=True)
+class _Library:
+    forward: _Static
+
+    def run(self, call: Call) -> list[Any]:
+        return _run(call, self.forward.host, self.forward.on_gpu)
+
+    def transposed(self, array: Any) -> Any:
+        return _Transposed(array)
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.astype(dtype)
+
+    def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
+        padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
+        array = array.reshape((1,) * (len(padded) - array.ndim) + array.shape)
+        return array.sum([axis for axis, extent in enumerate(padded) if extent == 1]).reshape(shape)
+
+    def ones(self, like: Any, shape: Sequence[int]) -> Any:
+        return jnp.ones(shape, like.dtype)
+
+    def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
+        return jnp.array([*range(size, size * count, size), k], jnp.int32)
+
+
+def run(call: Call) -> list[Any]:
+    if call.outs is not None:
+        raise ConfigError("JAX arrays cannot be written: leave out= out, and use the result")
+    for array in call.inputs:
+        if not isinstance(array, jax.Array | np.ndarray):
+            raise DTypeError(f"expected a JAX array, like the first operand, not {type(array).__name__}")
+    platforms = {
+        device.platform
+        for array in call.inputs
+        if isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
+        for device in array.devices()
+    }
+    if len(platforms) > 1:
+        raise DeviceError(f"the arrays are on different devices ({', '.join(sorted(platforms))}): move them to one")
+    return _run(call, host_backend.get(), (platforms.pop() if platforms else jax.default_backend()) == "gpu")

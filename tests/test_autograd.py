@@ -1,0 +1,258 @@
+"""PyTorch's autograd, compiler and autocast."""
+
+import operator
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from test_epilogues import BINARY, UNARY
+
+import gemmery as gm
+
+torch = pytest.importorskip("torch")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return request.param
+
+
+def leaves(device, *shapes, dtype=torch.float64):
+    return [(torch.rand(shape, dtype=dtype, device=device) + 0.5).requires_grad_() for shape in shapes]
+
+
+def gated(gate, up, bias):
+    return gm.ops.silu(gate + bias) * up
+
+
+def cube(x):
+    return x * x * x
+
+
+def ends_like(tensor, *ends):
+    return torch.tensor(ends, device=tensor.device)
+
+
+# A function, and the shapes of its arguments.
+PRODUCTS = {
+    "plain": (gm.matmul, (3, 4), (4, 5)),
+    "c": (lambda a, w, c: gm.matmul(a, w.mT, c=c, alpha=2, beta=-3), (2, 3, 4), (5, 4), (3, 1)),
+    "broadcast": (gm.matmul, (2, 1, 3, 4), (3, 4, 2)),
+    "vector by matrices": (gm.matmul, (4,), (2, 4, 5)),
+    "matrices by vector": (gm.matmul, (2, 3, 4), (4,)),
+    "dot": (lambda a, b: gm.matmul(a, b, epilogue=gm.ops.tanh, alpha=0.1), (4,), (4,)),
+    "no K": (lambda a, b, c: gm.matmul(a, b, c=c, epilogue=cube), (3, 0), (0, 2), (2,)),
+    "bias": (lambda a, b, bias: gm.matmul(a, b, epilogue=operator.add, args=(bias,)), (3, 4), (4, 5), (5,)),
+    "outputs": (
+        lambda a, b, x, y: gm.matmul(a, b, epilogue=lambda s, x, n, y: (s * x, s, n * y, 1), args=(x, 2, y)),
+        (3, 4),
+        (4, 5),
+        (),
+        (3, 5),
+    ),
+    "tuple": (
+        lambda a, g, u, bias: gm.matmul(a, (g, u), epilogue=gated, args=(bias,)),
+        (2, 3, 4),
+        (4, 5),
+        (4, 5),
+        (5,),
+    ),
+    "mapped": (
+        lambda a, w, v: gm.matmul(gm.Mapped(a, gm.ops.tanh), (gm.Mapped(w.mT, cube), gm.Mapped(v, cube))),
+        (2, 3, 4),
+        (5, 4),
+        (4, 5),
+    ),
+    "grouped": (
+        lambda a, b, x, y, bias, c: tuple(
+            gm.grouped_matmul(
+                [a, x, x[:0], x[:, :0]],
+                [b, y.mT, y.mT, y.mT[:0]],
+                c=[c] * 4,
+                epilogue=lambda s, t: s * s * t,
+                args=(bias,),
+            )
+        ),
+        *((3, 4), (4, 2), (5, 3), (2, 3), (2,), (1, 2)),
+    ),
+    "grouped tuple": (
+        lambda a, g, u: tuple(gm.grouped_matmul([gm.Mapped(a, cube)] * 2, [(g, u), (u, g)], epilogue=operator.mul)),
+        (3, 4),
+        (4, 2),
+        (4, 2),
+    ),
+    "ragged rows": (lambda x, w: gm.ragged_matmul(x, w, ends_like(x, 2, 2, 5)), (7, 3), (3, 3, 4)),
+    "ragged c": (lambda x, w, c: gm.ragged_matmul(x, w.mT, ends_like(x, 2, 2, 5), c=c), (7, 3), (3, 4, 3), (4,)),
+    "ragged gated": (
+        lambda x, w, bias: gm.ragged_matmul(
+            gm.Mapped(x, cube), (w[:, :2].mT, w[:, 2:].mT), ends_like(x, 0, 4, 5), epilogue=gated, args=(bias,)
+        ),
+        *((6, 3), (3, 4, 3), (3, 1, 2)),
+    ),
+    "ragged K": (
+        lambda a, b, c: gm.ragged_matmul(
+            gm.Mapped(a.mT, cube), gm.Mapped(b, cube), ends_like(a, 2, 2, 5), c=c, epilogue=gm.ops.sqrt
+        ),
+        *((7, 3), (7, 4), (3, 3, 4)),
+    ),
+    "partitioned": (lambda a, b: gm.partitioned_matmul(a, b, 3, multiple=2, epilogue=cube), (3, 9), (9, 2)),
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_gradcheck_of_every_product(device, name):
+    function, *shapes = PRODUCTS[name]
+    assert torch.autograd.gradcheck(function, leaves(device, *shapes))
+
+
+@pytest.mark.parametrize("name", ["tuple", "ragged gated"])
+def test_gradients_on_the_emulator(name):
+    function, *shapes = PRODUCTS[name]
+    inputs, found = leaves("cpu", *shapes), []
+    for place in (nullcontext(), gm.device("emulator")):
+        with place:
+            found.append(torch.autograd.grad(function(*inputs).square().sum(), inputs))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("op", [*UNARY, *BINARY, gm.ops.clamp, gm.ops.where], ids=lambda op: op.__name__)
+def test_gradcheck_of_every_op(device, op):
+    arity = 1 if op in UNARY else 2 if op in BINARY else 3
+    signs = 1 if op in (gm.ops.log, gm.ops.sqrt, operator.pow) else torch.tensor([[1], [-1], [1]], device=device)
+
+    def epilogue(x, y, z):
+        return op(x > y, y, z) if op is gm.ops.where else op(x, -y, z) if arity == 3 else op(*(x, y)[:arity])
+
+    def function(a, b, y, z):
+        return gm.matmul(a * signs, b, alpha=0.5, epilogue=epilogue, args=(y, z))
+
+    assert torch.autograd.gradcheck(function, leaves(device, (3, 2), (2, 4), (3, 4), (4,)))
+
+
+def test_a_weights_gradient_has_its_layout_and_equal_bits_each_time(device):
+    x, w, bias = leaves(device, (4, 300, 64), (96, 64), (96,), dtype=torch.bfloat16)
+    first, second = (
+        torch.autograd.grad(
+            gm.matmul(x, w.T, epilogue=lambda s, b: gm.ops.gelu(s / 64 + b), args=(bias,)).sum(), (x, w, bias)
+        )
+        for _ in range(2)
+    )
+    assert first[1].is_contiguous()
+    assert all(map(torch.equal, first, second))
+    expected = torch.autograd.grad(
+        torch.nn.functional.gelu(x.double() @ w.double().T / 64 + bias.double()).sum(), (x, w, bias)
+    )
+    torch.testing.assert_close(first, expected)
+
+
+def test_what_has_no_gradient_raises(device):
+    (a,), opaque = leaves(device, (16, 16), dtype=torch.bfloat16), gm.ops.define("opaque", cuda="x", numpy=lambda x: x)
+    eight = a.detach().to(torch.float8_e4m3fn)
+    for call in (
+        lambda: gm.matmul(a, a, out=torch.empty_like(a)),
+        lambda: gm.matmul(a, eight),
+        lambda: gm.matmul(a, gm.Scaled(a.detach(), 2.0)),
+        lambda: gm.matmul(a, a, out_dtype="e4m3"),
+        lambda: gm.quantize(a),
+        lambda: gm.matmul(a, a, epilogue=opaque),
+        lambda: gm.matmul(gm.Mapped(a, opaque), a),
+        lambda: gm.plan(gm.matmul, a, a),
+        lambda: torch.autograd.grad(gm.matmul(a, a).sum(), a, create_graph=True),
+    ):
+        with pytest.raises(gm.ConfigError, match=r"gradient|derivative"):
+            call()
+
+
+@pytest.mark.parametrize("name", ["c", "outputs", "tuple", "grouped", "ragged gated", "ragged K", "partitioned"])
+def test_opcheck(device, name, monkeypatch):
+    from gemmery.torch import operator as custom
+
+    function, *shapes = PRODUCTS[name]
+    calls, real = [], custom.product
+    with monkeypatch.context() as patch:
+        patch.setattr(custom, "product", lambda *args: calls.append(args) or real(*args))
+        function(*leaves(device, *shapes))
+    (tensors, *rest), *_ = calls
+    tensors = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    assert set(torch.library.opcheck(real, (tensors, *rest)).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["c", "vector by matrices", "outputs", "tuple", "mapped", "grouped", "ragged gated", "ragged K", "partitioned"],
+)
+def test_compile_traces_every_product_whole(device, name):
+    function, *shapes = PRODUCTS[name]
+    inputs, found = leaves(device, *shapes), []
+    for version in (function, torch.compile(function, fullgraph=True, backend="aot_eager")):
+        results = version(*inputs)
+        results = results if isinstance(results, tuple) else (results,)
+        found.append((results, torch.autograd.grad(sum(result.square().sum() for result in results), inputs)))
+    torch.testing.assert_close(*found)
+
+
+def test_compile_with_dynamic_shapes_and_inductor(device):
+    def layer(x, w, bias):
+        return gm.matmul(x * 2, w.T, epilogue=lambda acc, bias: gm.ops.gelu(acc * 0.01 + bias), args=(bias,)).sin()
+
+    compiled, (w, bias) = (
+        torch.compile(layer, fullgraph=True, dynamic=True),
+        leaves(device, (24, 16), (24,), dtype=torch.float32),
+    )
+    for index, rows in enumerate((5, 33, 70)):
+        (x,) = leaves(device, (rows, 16), dtype=torch.float32)
+        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            result = compiled(x, w, bias)
+        expected = torch.nn.functional.gelu(x @ w.T * 0.02 + bias).sin()
+        torch.testing.assert_close(result, expected)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(each.sum(), (x, w, bias)) for each in (result, expected)), rtol=1e-4, atol=1e-5
+        )
+
+
+def test_compile_with_out_quantize_and_a_config(device):
+    config = gm.Config(split_k=1) if device == "cuda" else None
+
+    def function(x, w, out):
+        return gm.matmul(gm.quantize(x, block=(1, 128)), gm.quantize(w.T, block=(128, 128)), out=out, config=config)
+
+    x, w = torch.randn(20, 256, device=device), torch.randn(130, 256, device=device)
+    outs = [torch.empty(20, 130, device=device) for _ in range(2)]
+    with torch.inference_mode():
+        torch.compile(function, fullgraph=True, backend="aot_eager")(x, w, outs[0])
+    assert torch.equal(outs[0], function(x, w, outs[1]))
+
+
+@pytest.mark.gpu
+def test_compiled_cuda_graphs():
+    compiled = torch.compile(lambda a, b: gm.matmul(a, b, epilogue=gm.ops.relu), mode="reduce-overhead", fullgraph=True)
+    for _ in range(4):
+        a = torch.randint(-2, 3, (100, 100), device="cuda").half()
+        assert torch.equal(compiled(a, a), (a @ a).relu())
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_autocast(device, compiled):
+    (a, b), function = leaves(device, (8, 16), (16, 8), dtype=torch.float32), lambda a, b: gm.matmul(a, b)
+    with torch.autocast(device, torch.bfloat16):
+        result, expected = (
+            (torch.compile(function, fullgraph=True, backend="aot_eager") if compiled else function)(a, b),
+            a @ b,
+        )
+        assert gm.matmul(a.double(), b.double()).dtype == torch.float64
+    assert result.dtype == torch.bfloat16
+    torch.testing.assert_close(result, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each.sum(), (a, b)) for each in (result, expected)), rtol=1e-2, atol=0
+    )
+
+
+def test_other_tracers_see_the_op():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    a, b = torch.ones(4, 4), torch.arange(16.0).view(4, 4)
+    assert torch.equal(make_fx(lambda x: gm.matmul(x, x))(a)(b), b @ b)
+    with torch.autocast("cpu"):
+        assert gm.matmul(np.ones((2, 2)), np.ones((2, 2))).dtype == np.float64
