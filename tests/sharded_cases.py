@@ -1,6 +1,7 @@
 """DTensor operands, on two ranks. test_examples.py starts this with torchrun."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -38,5 +39,6 @@ for of_a, of_b, fused in itertools.product(
 
 with pytest.raises(gm.DeviceError, match="one mesh"):
     gm.matmul(a, whole[1])
-print("all shardings agree")
-torch.distributed.destroy_process_group()
+print("all shardings agree", flush=True)
+torch.distributed.barrier()
+os._exit(0)  # The mesh keeps gloo's threads alive, and they can abort an interpreter that is shutting down.

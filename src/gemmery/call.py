@@ -78,7 +78,7 @@ def bind(
     if epilogue is not None:
         parameters = [arg if isinstance(arg, NUMBER_TYPES) else None for arg in args]
         program, several = trace(epilogue, "the epilogue", [None] * outputs + parameters, numbers)  # type: ignore[operator]
-        inputs += (arg for arg, parameter in zip(args, parameters, strict=True) if parameter is None)
+        inputs += [arg for arg, parameter in zip(args, parameters, strict=True) if parameter is None]
         outputs, arrays = len(program.results), parameters.count(None)
     elif args:
         raise ConfigError("args are for an epilogue, and there is none: pass epilogue=, or c= to add an array")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import statistics
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Annotated, Any
 
 import typer
@@ -15,8 +17,8 @@ from gemmery.cli.benchmark.workloads import SUITES
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table, progress_console
 from gemmery.errors import ConfigError, DeviceError
 
-HOST = "host"
-NAMES = (*SUITES, HOST)
+LAYERS, HOST = "layers", "host"
+NAMES = (*SUITES, LAYERS, HOST)
 
 
 def bench(
@@ -35,15 +37,14 @@ def bench(
         if name not in NAMES:
             raise ConfigError(f"there is no suite {name!r}: choose among {', '.join(NAMES)}")
     device, has_peers = gpu(0).name, run.has_peers()
-    if HOST in names and not has_peers:
-        raise DeviceError("the host suite compares calls on PyTorch tensors: install a CUDA build of PyTorch")
-    results: dict[str, list[run.Result]] = {name: [] for name in names or SUITES if name != HOST}
-    work = [(name, workload) for name in results for workload in SUITES[name]]
-    for name, workload in track(work, "Timing", console=progress_console, transient=True):
-        results[name].append(
-            run.beside_peers(workload, sustained=name == "large") if has_peers else run.alone(workload)
-        )
-    host = run.host_costs() if has_peers and HOST in (names or NAMES) else {}
+    if not has_peers and {LAYERS, HOST} & set(names):
+        raise DeviceError(f"the {LAYERS} and {HOST} suites run on PyTorch tensors: install a CUDA build of PyTorch")
+    names = names or list(NAMES if has_peers else SUITES)
+    results: dict[str, list[run.Result]] = {name: [] for name in names if name != HOST}
+    work = [(name, measure) for name in results for measure in _measurements(name, has_peers)]
+    for name, measure in track(work, "Timing", console=progress_console, transient=True):
+        results[name].append(measure())
+    host = run.host_costs() if HOST in names else {}
 
     if json:
         suites_json = {name: {**_summary(found), "cases": list(map(asdict, found))} for name, found in results.items()}
@@ -58,6 +59,15 @@ def bench(
             print_table(("host time", "µs"), [(name, figure(cost)) for name, cost in host.items()])
     if not all(result.right for found in results.values() for result in found):
         raise typer.Exit(1)
+
+
+def _measurements(name: str, has_peers: bool) -> list[Callable[[], run.Result]]:
+    if name == LAYERS:
+        from gemmery.cli.benchmark import layers
+
+        return [layers.gated_mlp, layers.experts]
+    measure = partial(run.beside_peers, sustained=name == "large") if has_peers else run.alone
+    return [partial(measure, workload) for workload in SUITES[name]]
 
 
 def _summary(results: list[run.Result]) -> dict[str, Any]:

@@ -44,5 +44,5 @@ def pytorch_is_watching(array: object) -> bool:
 
 def is_column_major(array: Any) -> bool:
     """Whether an array of any library has matrices whose columns run along memory."""
-    strides = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())
+    strides: Any = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())
     return len(strides) > 1 and bool(0 < strides[-2] < strides[-1])

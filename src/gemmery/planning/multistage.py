@@ -22,7 +22,7 @@ MAX_RESIDENT_THREADS = 1024
 """Every architecture holds this many on a multiprocessor."""
 WORKING_REGISTERS = 56
 """What a thread needs beside its sums and fragments."""
-PLAIN_COPY_REGISTERS = 48
+PLAIN_COPY_REGISTERS = 72
 """And for copies that go through registers."""
 STAGING_PADDING = 8
 

@@ -85,7 +85,8 @@ def build_job(form: Form, count: int, views_of: Callable[[int], tuple[View, ...]
             members.append(build_member(form, views_of(index)))
             if members[-1].dtypes != members[0].dtypes:
                 raise DTypeError(
-                    f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: a group shares its types"
+                    f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: "
+                    "a group shares its types"
                 )
         except GemmError as error:
             if form.product != "grouped_matmul":

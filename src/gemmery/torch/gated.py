@@ -125,7 +125,8 @@ def _experts_forward(
     order, places, ends = _route(ids, len(down))
     tokens, shares = order // ids.shape[1], weights.reshape(-1)[order, None]
     rows = x.index_select(0, tokens)
-    found = _hidden(rows, *gate_up.chunk(2, dim=1), shares, ends, activation, saves)
+    gate, up = gate_up.chunk(2, dim=1)
+    found = _hidden(rows, gate, up, shares, ends, activation, saves)
     result = _combine(ragged_matmul(found[0] if saves else found, down.mT, ends), places)
     return (result, (rows, tokens, places, ends, shares, *found)) if saves else result
 

@@ -33,7 +33,7 @@ def _split_axis(operands: list[tuple[Any, Axes]], mesh_dim: int, may_split_k: bo
     for tensor, axes in operands:
         placement = tensor.placements[mesh_dim]
         if type(placement) is Shard and tensor.shape[placement.dim] > 1 and (may_split_k or axes[placement.dim] != K):
-            return axes[placement.dim]
+            return axes[int(placement.dim)]
     return None
 
 

@@ -32,10 +32,11 @@ class TorchArrays:
 
 def capture(runs: Sequence[Run]) -> Graph:
     """Results are kept until the end, so that each call writes memory of its own."""
-    runs[0]()
     graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
+        runs[0]()  # Compiles, and lets cuBLAS take its workspace for this stream, which a capture must not own.
+        torch.cuda.synchronize()
         graph.capture_begin()
         try:
             _results = [run() for run in runs]
@@ -46,13 +47,7 @@ def capture(runs: Sequence[Run]) -> Graph:
 
 @cache
 def _side_stream() -> Any:
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(
-        stream
-    ):  # cuBLAS takes its workspace for a stream on first use, which a capture must not own.
-        warm = torch.ones(64, 64, device="cuda", dtype=torch.bfloat16)
-        torch._addmm_activation(warm[0], warm @ warm, warm)
-    return stream
+    return torch.cuda.Stream()
 
 
 def release_memory() -> None:

@@ -39,6 +39,12 @@ class Result:
     """The first peer's time over that of a second copy of it."""
     sustained_ratio: float | None = None
 
+    def compare(self, times: dict[str, float]) -> None:
+        """With the first peer first in `times`."""
+        self.peers = {name: time for name, time in times.items() if name not in (OURS, CONTROL)}
+        self.ratio = min(self.peers.values()) / times[OURS]
+        self.control = next(iter(self.peers.values())) / times[CONTROL]
+
 
 def has_peers() -> bool:
     if not find_spec("torch"):
@@ -94,9 +100,10 @@ def beside_peers(workload: Workload, sustained: bool) -> Result:
         contenders["cuBLAS grouped"] = peers.CublasGrouped([operands for operands, _ in sets])
 
     times = race(contenders, BURST)
-    ours, control = times.pop(OURS), times.pop(CONTROL)
-    found = _result(workload, gm.plan(workload.product, *sets[0][0], **sets[0][1]), sets[0][1], result, error, ours)
-    found.peers, found.ratio, found.control = times, min(times.values()) / ours, times[first] / control
+    found = _result(
+        workload, gm.plan(workload.product, *sets[0][0], **sets[0][1]), sets[0][1], result, error, times[OURS]
+    )
+    found.compare(times)
     if sustained:
         hot = race({name: contenders[name] for name in (OURS, first)}, SUSTAINED)
         found.sustained_ratio = hot[first] / hot[OURS]

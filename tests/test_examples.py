@@ -1,0 +1,88 @@
+"""Runs the examples, and the Python in the manual. Each asserts its own results."""
+
+import os
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from harness import NO_GPU
+
+ROOT = Path(__file__).parent.parent
+TWO_RANKS = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+
+
+def run(needs, *words, **environment):
+    for module in needs.split():
+        if not find_spec(module):
+            pytest.skip(f"needs {module}")
+    done = subprocess.run(
+        [sys.executable, *words],
+        cwd=ROOT,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        check=False,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("needs", "words", "printed"),
+    [
+        ("", "custom_op.py", "differ by"),
+        ("", "many_small_problems.py", "3000 stiffness matrices"),
+        pytest.param("cupy", "many_small_problems.py cupy", "with cupy", marks=pytest.mark.gpu),
+        pytest.param("torch", "train_experts.py", "loss on", marks=[] if NO_GPU else pytest.mark.gpu),
+        ("torch transformers", "convert_model.py", "Haus"),
+    ],
+)
+def test_example(needs, words, printed):
+    assert printed in run(needs, *f"examples/{words}".split())
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"), [("examples/expert_parallel.py", "match"), ("tests/sharded_cases.py", "all shardings agree")]
+)
+def test_two_gloo_ranks(script, printed):
+    assert (
+        run(
+            "torch",
+            *TWO_RANKS,
+            script,
+            CUDA_VISIBLE_DEVICES="",
+            GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
+        ).count(printed)
+        == 2
+    )
+
+
+def test_a_first_call_may_be_a_compiled_one():
+    program = """
+import torch, gemmery as gm
+print(torch.compile(gm.matmul, fullgraph=True, backend="eager")(torch.ones(3), torch.ones(3)))
+"""
+    assert "3." in run("torch", "-c", program)
+
+
+def blocks_of(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("on_gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    "page",
+    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks_of(page)],
+    ids=lambda page: page.name,
+)
+def test_the_manuals_code(page, on_gpu):
+    """A page's blocks run in order, as one program. Those that name "cuda" run only on a GPU."""
+    program = "\n".join(block for block in blocks_of(page) if on_gpu or '"cuda"' not in block)
+    needs = " ".join(
+        module for module in ("torch", "jax", "cupy") if re.search(rf"^(import|from) {module}", program, re.MULTILINE)
+    )
+    assert run(needs, "-c", f"{program}\nprint('ran')", XLA_PYTHON_CLIENT_PREALLOCATE="false").endswith("ran\n")
