@@ -69,13 +69,13 @@ def _lower_class(schedule: Schedule, members: list[tuple[int, Setting]], group_s
             for at, (buffer, offset) in row.addresses
         ]
         table.data += row.data
-    problem_bytes = len(table.data)
+    rows = len(table.data)
     table.data += visits(tile_counts).tobytes() if listed else b""
     address = _upload(schedule, table)
 
     group = {
         "problems": address,
-        "visits": address._replace(offset=address.offset + problem_bytes) if listed else None,
+        "visits": address._replace(offset=address.offset + rows) if listed else None,
         "count": len(members),
     }
     values = {"grid": {"tiles": tiles, "band": divisor_values(min(choice.band, tiles))}, "group": group}
@@ -100,19 +100,18 @@ def _upload_source(words: int) -> Source:
 
 
 def _upload(schedule: Schedule, table: Packed) -> Address:
-    data = table.data.ljust(round_up(len(table.data), 16), b"\0")
-    address, piece_bytes = schedule.reserve(len(data)), 8 * UPLOAD_WORDS[-1]
-    pieces = []
-    for start in range(0, len(data), piece_bytes):
-        piece = data[start : start + piece_bytes]
-        count = len(piece) // 8
-        source = _upload_source(min(words for words in UPLOAD_WORDS if words >= count))
-        params = source.params.pack({"target": address._replace(offset=address.offset + start), "count": count})
-        first = source.params.fields["words"][2]
-        params.data[first : first + len(piece)] = piece
-        pieces.append((params, first - start))
-        schedule.launches.append(Launch(source, params, ceil_div(count, 2 * UPLOAD_THREADS), UPLOAD_THREADS))
+    data, size = table.data.ljust(round_up(len(table.data), 16), b"\0"), 8 * UPLOAD_WORDS[-1]
+    address, pieces = (
+        schedule.reserve(len(data)),
+        [Packed(data[start : start + size]) for start in range(0, len(data), size)],
+    )
     for at, pointer in table.addresses:
-        params, shift = pieces[at // piece_bytes]
-        params.addresses.append((at + shift, pointer))
+        pieces[at // size].addresses.append((at % size, pointer))
+    for index, piece in enumerate(pieces):
+        count = len(piece.data) // 8
+        source = _upload_source(min(words for words in UPLOAD_WORDS if words >= count))
+        params = source.params.pack(
+            {"target": address._replace(offset=address.offset + index * size), "count": count, "words": piece}
+        )
+        schedule.launches.append(Launch(source, params, ceil_div(count, 2 * UPLOAD_THREADS), UPLOAD_THREADS))
     return address

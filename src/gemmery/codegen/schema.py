@@ -43,6 +43,11 @@ class Packed:
     addresses: list[tuple[int, Address]] = field(default_factory=list)
     maps: list[tuple[int, TensorMap]] = field(default_factory=list)
 
+    def put(self, at: int, other: Packed) -> None:
+        """Overwrites, or appends."""
+        self.data[at : at + len(other.data)] = other.data
+        self.addresses += [(at + place, address) for place, address in other.addresses]
+
 
 class Struct:
     """A field's type is a scalar's name, "TensorMap" or a Struct. (type, n) is an array, left out if n is 0."""
@@ -70,7 +75,7 @@ class Struct:
         return list(dict.fromkeys([*inner, own]))
 
     def pack(self, values: Mapping[str, Any]) -> Packed:
-        """Fields without a value, or with None, are zero."""
+        """Fields without a value, or with None, are zero. An array may be given as Packed."""
         packed = Packed(bytearray(self.size))
         self._write(packed, 0, values)
         return packed
@@ -79,6 +84,9 @@ class Struct:
         for key, value in values.items():
             kind, count, offset = self.fields[key]
             size, _ = _measure(kind)
+            if isinstance(value, Packed):
+                packed.put(base + offset, value)
+                continue
             for index, item in enumerate(value if count else [value]):
                 at = base + offset + index * size
                 if isinstance(item, Address):

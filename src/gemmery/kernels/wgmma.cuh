@@ -27,18 +27,14 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       turn_phase ^= 1;
       ptx::sync_warp();
     }
-    auto issued = [&] {
+    // Rows outside the matrix are multiplied too. Blocks that skipped them would drift apart along K,
+    // and stop sharing their operands in the L2 cache.
+    Sums sums;
+    mainloop.sum(params, work, sums, [&] {
       if (PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.
-    };
-    if (work.m + int(mainloop.group_row) >= work.m_end || work.n >= work.problem->n) {
-      mainloop.pass(work);
-      issued();
-    } else {
-      Sums sums;
-      mainloop.sum(params, work, sums, issued);
-      store.run(params, work, sums);
-    }
+    });
+    store.run(params, work, sums);
   }
   store.finish();
 }

@@ -121,9 +121,7 @@ def _epilogue(kernel: Kernel, rows: int) -> float:
 
 def _wgmma_cycles(kernel: WgmmaKernel, shape: Shape, busy: float) -> _Cycles:
     (m, n, k), rows = kernel.tile, min(kernel.tile[0], shape.m)
-    instructions = (
-        min(kernel.tile_groups, ceil_div(rows, 64 * kernel.m_blocks)) * kernel.m_blocks * k // kernel.instruction[2]
-    )
+    instructions = m // 64 * k // kernel.instruction[2]
     promotion = 1 if not kernel.traits.promoted else PROMOTED if kernel.tile_groups > 1 else LONE_PROMOTED
     loaded = [
         size * min(1, extent / side) for size, extent, side in zip(kernel.tile_bytes, shape, (m, n), strict=False)

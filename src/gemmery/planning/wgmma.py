@@ -199,7 +199,9 @@ def candidates(traits: Traits, config: Config, target: Target) -> list[Kernel]:
     shapes = [
         s for s in shapes if config.warps in (None, (4 * s[1], 1, 1)) and config.pingpong in (None, s[2])
     ] or shapes
-    clusters = [config.cluster] if config.cluster else CLUSTERS if traits.mapped_operands else CLUSTERS[:1]
+    # Only the copy engine multicasts. Ragged rows measured slower in clusters of either direction.
+    shares = traits.mapped_operands and traits.scheduler != "ragged_rows"
+    clusters = [config.cluster] if config.cluster else CLUSTERS if shares else CLUSTERS[:1]
 
     def make(option: tuple[tuple[Triple, int, bool], tuple[int, int]]) -> Kernel:
         (tile, groups, pingpong), cluster = option

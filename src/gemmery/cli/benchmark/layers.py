@@ -1,4 +1,7 @@
-"""Whole layers in bf16, forward and backward, beside eager and compiled PyTorch."""
+"""Whole layers in bf16, forward and backward, beside eager and compiled PyTorch.
+
+A step takes milliseconds, so it runs as in a training loop, with no graph.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from torch.nn.functional import silu
 
 from gemmery.cli.benchmark import peers
 from gemmery.cli.benchmark.run import CONTROL, OURS, TOLERANCES, Result
-from gemmery.cli.benchmark.timing import race
+from gemmery.cli.benchmark.timing import Replay, race
 from gemmery.torch import Experts, GatedMLP
 
 _ON_GPU: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
@@ -46,7 +49,7 @@ def _measure(name: str, flops: float, layer: Any, plain: Callable[..., Any], inp
     eager, compiled = (functools.partial(step, forward, *inputs, *weights) for forward in (plain, torch.compile(plain)))
     steps = {"eager": eager, "torch.compile": compiled, CONTROL: eager, OURS: functools.partial(step, layer, *inputs)}
     error = max(map(peers.relative_error, steps[OURS](), eager()))
-    times = race({name: peers.capture([run]) for name, run in steps.items()})
+    times = race({name: Replay(run, 1, torch.cuda.current_stream().cuda_stream) for name, run in steps.items()})
     result = Result(name, type(layer).__name__, error, error <= TOLERANCES[2], times[OURS], flops / times[OURS] / 1e6)
     result.compare(times)
     return result

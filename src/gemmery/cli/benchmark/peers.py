@@ -16,7 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as functional
 
-from gemmery.cli.benchmark.timing import Graph, Method
+from gemmery.cli.benchmark.timing import Method, Replay
 from gemmery.problem.dtypes import dtype_of
 
 Run = Callable[[], Any]
@@ -30,7 +30,7 @@ class TorchArrays:
         return torch.from_numpy(values).cuda()
 
 
-def capture(runs: Sequence[Run]) -> Graph:
+def capture(runs: Sequence[Run]) -> Replay:
     """Results are kept until the end, so that each call writes memory of its own."""
     graph, stream = torch.cuda.CUDAGraph(), _side_stream()
     torch.cuda.synchronize()
@@ -42,7 +42,7 @@ def capture(runs: Sequence[Run]) -> Graph:
             _results = [run() for run in runs]
         finally:
             graph.capture_end()
-    return Graph(graph.replay, len(runs), torch.cuda.current_stream().cuda_stream)
+    return Replay(graph.replay, len(runs), torch.cuda.current_stream().cuda_stream)
 
 
 @cache
@@ -177,7 +177,7 @@ class CublasGrouped:
     def measure(self, method: Method) -> float:
         time.sleep(method.rest)
         self._run()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
             self._run()
         kernels = [
             e

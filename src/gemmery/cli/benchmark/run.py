@@ -75,7 +75,7 @@ def operand_sets(workload: Workload) -> list[Arguments]:
     first = workload.make(TorchArrays())
     call = workload.product.__wrapped__(*first[0], **first[1])  # type: ignore[attr-defined]
     result = workload.product(*first[0], **first[1])
-    size = sum(array.nbytes for array in (*call.inputs, *(result if isinstance(result, list) else [result])))
+    size = sum(array.nbytes for array in (*call.inputs, *(result if isinstance(result, list | tuple) else [result])))
     return [first, *(workload.make(TorchArrays()) for _ in range(sets_for(size) - 1))]
 
 

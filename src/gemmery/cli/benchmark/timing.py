@@ -43,7 +43,9 @@ class Contender(Protocol):
 
 
 @dataclass
-class Graph:
+class Replay:
+    """Work that is enqueued again and again on `stream`, and that holds so many `calls`."""
+
     replay: Callable[[], object]
     calls: int
     stream: int
@@ -86,7 +88,7 @@ def sets_for(bytes_per_call: int) -> int:
 
 
 @contextmanager
-def resident_graph(call: Call) -> Iterator[Graph]:
+def resident_graph(call: Call) -> Iterator[Replay]:
     """A graph of a call on host arrays, under gm.device("cuda"), with copies of them kept on the GPU."""
     prepared, _, addresses = look_up(call)
     staged = prepared.executable
@@ -105,7 +107,7 @@ def resident_graph(call: Call) -> Iterator[Graph]:
             graph = check(cuda.cuStreamEndCapture(STREAM), "to end a capture")
         executable = check(cuda.cuGraphInstantiate(graph, 0), "to build a graph")
         try:
-            yield Graph(lambda: check(cuda.cuGraphLaunch(executable, STREAM), "to launch a graph"), len(sets), STREAM)
+            yield Replay(lambda: check(cuda.cuGraphLaunch(executable, STREAM), "to launch a graph"), len(sets), STREAM)
         finally:
             cuda.cuGraphExecDestroy(executable)
             cuda.cuGraphDestroy(graph)

@@ -101,14 +101,4 @@ struct Mainloop {
       issued();
     }
   }
-
-  // For a warpgroup whose part of the tile lies outside the matrix.
-  DEVICE void pass(const Work& work) {
-#pragma unroll 1
-    for (int left = stages_for(work); left > 0; --left, ring.advance()) {
-      ring.wait_full();
-      ptx::sync_warp();
-      ring.release();
-    }
-  }
 };
