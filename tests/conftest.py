@@ -22,6 +22,15 @@ def kernels(request):
     return Backend(request.param)
 
 
+@pytest.fixture(params=["cpu", CUDA])
+def device(request):
+    """For tests of PyTorch's autograd and compiler."""
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    return request.param
+
+
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)

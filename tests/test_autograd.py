@@ -12,13 +12,6 @@ import gemmery as gm
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return request.param
-
-
 def leaves(device, *shapes, dtype=torch.float64):
     return [(torch.rand(shape, dtype=dtype, device=device) + 0.5).requires_grad_() for shape in shapes]
 

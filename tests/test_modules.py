@@ -14,13 +14,6 @@ from torch.nn import functional  # noqa: E402
 from gemmery.torch import Experts, GatedMLP, Linear, QuantizedLinear, convert  # noqa: E402
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.manual_seed(0)
-    torch.compiler.reset()
-    return request.param
-
-
 def assert_same_with_gradients(ours, theirs, inputs):
     torch.testing.assert_close(ours, theirs)
     weights = torch.randn_like(ours)
