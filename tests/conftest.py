@@ -24,7 +24,7 @@ def kernels(request):
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
-    """For tests of PyTorch's autograd and compiler."""
+    """Of PyTorch's tensors."""
     torch = pytest.importorskip("torch")
     torch.manual_seed(0)
     torch.compiler.reset()

@@ -8,11 +8,6 @@ import gemmery as gm
 torch = pytest.importorskip("torch")
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    return request.param
-
-
 def whole(device, *shape, dtype=torch.float32):
     return torch.randint(-2, 3, shape, generator=torch.Generator().manual_seed(sum(shape))).to(device, dtype)
 
