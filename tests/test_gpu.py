@@ -166,6 +166,17 @@ def test_host_arrays_reach_the_gpu_through_the_pool(rng):
     assert torch.equal(on_cpu, torch.full((8, 8), 4.0))
 
 
+@pytest.mark.parametrize("size", [1, 2**20, 2**25, 2**25 + 1, 10**8])
+def test_a_pool_keeps_its_initial_bytes_of_any_size(size):
+    pool, a = gm.memory_pool(initial_bytes=size), np.ones((8, 8), np.float16)
+    assert pool.reserved_bytes >= size
+    with gm.device("cuda"):
+        gm.matmul(a, a)
+    assert pool.reserved_bytes >= size
+    assert pool.live_bytes == 0
+    gm.memory_pool(initial_bytes=0)
+
+
 @pytest.mark.parametrize(
     ("batch", "m", "n", "k"), [(1, 65600, 32768, 16), (65537, 8, 8, 8), (1, 16, 16777217, 16), (1, 4095, 4095, 4095)]
 )

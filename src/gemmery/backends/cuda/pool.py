@@ -14,7 +14,7 @@ from gemmery.errors import ConfigError, DeviceError
 STREAM = 2
 """CU_STREAM_PER_THREAD: each thread's own stream, so that threads do not wait for each other."""
 _GRANULE = 32 << 20
-"""The driver grows a pool in pieces, and refuses a limit that is not a multiple of one."""
+"""The driver grows and trims a pool in whole pieces, and refuses a limit that is not a multiple of one."""
 
 
 class MemoryPool:
@@ -31,10 +31,9 @@ class MemoryPool:
             properties.maxSize = round_up(max_bytes or 0, _GRANULE)
             self._pool = check(cuda.cuMemPoolCreate(properties), "to make a memory pool")
             self._destroy = cuda.cuMemPoolDestroy
-            keep = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            check(
-                cuda.cuMemPoolSetAttribute(self._pool, keep, cuda.cuuint64_t(initial_bytes)), "to size the memory pool"
-            )
+            threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+            kept = cuda.cuuint64_t(round_up(initial_bytes, _GRANULE))
+            check(cuda.cuMemPoolSetAttribute(self._pool, threshold, kept), "to size the memory pool")
         with self.lease() as allocate:
             allocate(initial_bytes)
 
