@@ -202,7 +202,10 @@ class Backward:
         return [Mapped(array, function) for array in arrays] if function else arrays
 
     def _of_operand(self, index: int, terms: Sequence[tuple[Column, Column]], operand: Column, turn: bool) -> Column:
-        """The sum of some products, taken back through the operand's function. With `turn`, they give its transpose."""
+        """The sum of some products, taken back through the operand's function and its broadcasting.
+
+        With `turn`, the products give its transpose.
+        """
         total: Column | None = None
         for position, (left, right) in enumerate(terms, 1 - len(terms)):
             keywords: dict[str, Any] = {
@@ -223,7 +226,10 @@ class Backward:
                 **keywords,
             )
         assert total
-        return [each.mT for each in total] if turn else total
+        return [
+            self.library.sum_to(each.mT if turn else each, matrix.shape).reshape(given.shape)
+            for each, matrix, given in zip(total, operand, self.columns[index], strict=True)
+        ]
 
     def _matrices(self, of_sums: Column, b: Column) -> tuple[Column, Column, Column]:
         """A, B and the sums' gradient, with vectors as matrices."""
@@ -242,11 +248,7 @@ class Backward:
                 terms.append((self._operand(1 + p, b, False), list(map(self.library.transposed, gradient))))
             else:
                 terms.append((gradient, self._operand(1 + p, b, True)))
-        found = self._of_operand(0, terms, a, by_k)
-        return [
-            self.library.sum_to(each, matrix.shape).reshape(given.shape)
-            for each, matrix, given in zip(found, a, self.a, strict=True)
-        ]
+        return self._of_operand(0, terms, a, by_k)
 
     def _of_b(self, p: int, of_sum: Column) -> Column:
         a, b, gradient = self._matrices(of_sum, self.bs[p])
@@ -259,11 +261,7 @@ class Backward:
             term = list(map(self.library.transposed, gradient)), self._operand(0, a, False)
         else:
             term = self._operand(0, a, True), gradient
-        found = self._of_operand(1 + p, [term], b, turn)
-        return [
-            self.library.sum_to(each, matrix.shape).reshape(given.shape)
-            for each, matrix, given in zip(found, b, self.bs[p], strict=True)
-        ]
+        return self._of_operand(1 + p, [term], b, turn)
 
 
 def _through(program: Program, numbers: Sequence[float]) -> Callable[[Traced, Traced], Any]:
