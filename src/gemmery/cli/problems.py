@@ -22,7 +22,6 @@ OutDTypeOption = Annotated[str | None, typer.Option(help="The type of the result
 LayoutOption = Annotated[str, typer.Option(help="Of A, then B: n is column-major and t row-major.")]
 PrecisionOption = Annotated[str | None, typer.Option(help="tf32, bf16x6 or fast_accumulate.")]
 BatchOption = Annotated[int, typer.Option(min=1, help="How many matrices.")]
-ArchOption = Annotated[str | None, typer.Option(help="A GPU architecture, such as sm_90.")]
 
 
 class Size(NamedTuple):

@@ -143,13 +143,15 @@ def _device(name: str, arch: str | None) -> tuple[str, str]:
             return _device("emulator" if arch else "cuda", arch)
         except gm.DeviceError as error:
             return "cpu", f"the CPU, because {error}"
-    if name not in ("cuda", "cpu", "emulator"):
-        raise gm.DeviceError(
-            f"--device must be auto, cuda, cpu or emulator, not {name!r} (CUDA_VISIBLE_DEVICES chooses among GPUs)"
-        )
-    return name, gpu(
-        0
-    ).name if name == "cuda" else "the CPU" if name == "cpu" else f"the emulator, as {arch or 'sm_90'} (not timed)"
+    if name == "cuda":
+        return name, gpu(0).name
+    if name == "cpu":
+        return name, "the CPU"
+    if name == "emulator":
+        return name, f"the emulator, as {arch or 'sm_90'} (not timed)"
+    raise gm.DeviceError(
+        f"--device must be auto, cuda, cpu or emulator, not {name!r} (CUDA_VISIBLE_DEVICES chooses among GPUs)"
+    )
 
 
 def _run(
