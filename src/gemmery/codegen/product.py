@@ -87,6 +87,7 @@ def _wgmma_constants(kernel: WgmmaKernel) -> Definitions:
         "TURNED_STORES": kernel.traits.turned_outs,
         "PREFETCHES": kernel.can_prefetch,
         "PIECE": kernel.piece,
+        "BUFFERS": kernel.buffers,
         "BUFFER_BYTES": kernel.buffer_bytes,
         "STAGING_OFFSET": staging,
         "BARRIERS_OFFSET": staging + kernel.staging_bytes,

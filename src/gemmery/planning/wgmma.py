@@ -21,6 +21,7 @@ BLOCK_ROWS = 64
 MAX_WIDTH = 256
 MAX_CLUSTER = 8
 BARRIER_BYTES = 8 * (2 * MAX_STAGES + 2)
+FEW_STAGES = 4
 PLENTY_OF_STAGES = 6
 ROOM_BYTES = 2048
 """The shared memory that the system takes for two blocks that need none."""
@@ -101,7 +102,7 @@ class WgmmaKernel(Kernel):
     def in_cluster(self, cluster: tuple[int, int]) -> WgmmaKernel:
         """Far quicker than making it anew, which a first call would do hundreds of times."""
         kernel = object.__new__(WgmmaKernel)
-        vars(kernel).update(vars(self), cluster=cluster)
+        vars(kernel).update(vars(self), cluster=cluster, spare_registers=self.spare_registers)
         kernel._check_cluster()
         return kernel
 
@@ -199,12 +200,17 @@ class WgmmaKernel(Kernel):
 
     @property
     def buffer_bytes(self) -> int:
-        """A math warp stages its results in two buffers of 16 lines. Short lines make room for block scales."""
+        """A math warp stages its results in buffers of 16 lines. Short lines make room for block scales."""
         return 16 * BANK_ROW // (2 if self.traits.block_scaled else 1)
 
     @property
+    def buffers(self) -> int:
+        """Of each math warp. With two, it fills one while the other is stored."""
+        return 2 if self.stages <= self._stages_beside(2) else 1
+
+    @property
     def staging_bytes(self) -> int:
-        return self.warps[0] * 2 * self.buffer_bytes
+        return self.warps[0] * self.buffers * self.buffer_bytes
 
     @property
     def scale_span(self) -> int:
@@ -216,12 +222,18 @@ class WgmmaKernel(Kernel):
         """Of one stage."""
         return self.traits.block_scaled * 4 * (self.tile[0] + self.width // self.scale_span)
 
+    def _stages_beside(self, buffers: int, room: int = 0) -> int:
+        taken = self.warps[0] * buffers * self.buffer_bytes + BARRIER_BYTES + room
+        return (self.target.shared_bytes - taken) // (self.stage_bytes + self.scale_bytes)
+
     @cached_property
     def stages(self) -> int:
-        room = self.target.shared_bytes - self.staging_bytes - BARRIER_BYTES
-        stage = self.stage_bytes + self.scale_bytes
-        room -= ROOM_BYTES * (room > PLENTY_OF_STAGES * stage + ROOM_BYTES)
-        return self.wanted_stages or max(3, min(MAX_STAGES, room // stage))
+        """Where they are few, one more is worth the second buffer. In ping-pong it measured no faster."""
+        if (count := self._stages_beside(2, ROOM_BYTES)) < PLENTY_OF_STAGES:
+            count = self._stages_beside(2)
+        if count <= FEW_STAGES and not self.pingpong:
+            count = self._stages_beside(1)
+        return self.wanted_stages or max(3, min(MAX_STAGES, count))
 
     @cached_property
     def shared_bytes(self) -> int:

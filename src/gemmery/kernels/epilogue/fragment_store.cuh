@@ -1,6 +1,6 @@
 // The wgmma mainloop's epilogue. Each warp works alone, on pieces of 16 rows by PIECE columns.
 //
-// It applies the functor to its fragments, and stages the piece in one of its two buffers. The copy
+// It applies the functor to its fragments, and stages the piece in its next buffer. The copy
 // engine stores it from there. Where that would cross an edge that the engine cannot see, or the
 // output is unaligned, the warp's threads store it, masked and coalesced.
 //
@@ -91,8 +91,9 @@ struct FragmentStore {
       Vector<Type, 2> pairs[PAIRS];
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) pairs[i] = convert_all<Type>(results[i][O]);
-      const u32 buffer = ptx::shared_base() + STAGING_OFFSET + (2 * team + (turn ^= 1)) * TEAM * BUFFER_BYTES;
-      if constexpr (TMA_STORES) ptx::wait_stores<1>();
+      turn ^= BUFFERS - 1;
+      const u32 buffer = ptx::shared_base() + STAGING_OFFSET + (BUFFERS * team + turn) * TEAM * BUFFER_BYTES;
+      if constexpr (TMA_STORES) ptx::wait_stores<BUFFERS - 1>();
       sync_team();
       stage(buffer, pairs);
       if constexpr (TMA_STORES) ptx::fence_async();
