@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import assert_exact, integers, wide
+from harness import assert_exact, integers, needs_nvrtc, wide
 
 import gemmery as gm
 
@@ -62,6 +62,22 @@ from cuda.bindings import driver
 print(product(), product(), int(driver.cuCtxGetCurrent()[1]))
 """
     assert printed_by(program, "cuda") == ["7", "7", "0"]
+
+
+@needs_nvrtc
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can ask a loaded library")
+def test_a_loaded_nvrtc_finds_the_same_cached_kernel_without_its_bindings(tmp_path, monkeypatch):
+    monkeypatch.setenv("GEMMERY_CACHE_DIR", str(tmp_path))
+    look_up = """
+from gemmery.backends.cuda.compiler import cubin_of
+from gemmery.codegen.group import _upload_source
+from gemmery.planning.target import Target
+cubin_of(_upload_source(496), Target.named("sm_90"))
+print(gm.cache_info().compiles, "cuda.bindings.nvrtc" in sys.modules)
+"""
+    library = pytest.importorskip("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path
+    assert printed_by(look_up, "cpu") == ["1", "True"]
+    assert printed_by(f"import ctypes; ctypes.CDLL({library!r})" + look_up, "cpu") == ["0", "False"]
 
 
 def test_importing_loads_nothing_slow():

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -37,6 +40,20 @@ def version() -> str:
     return f"{major}.{minor}"
 
 
+def _loaded_version() -> str | None:
+    """Of the copy that a framework has loaded, which cuda-bindings would take too, unless it already has one.
+
+    Asking that copy saves a cached kernel the bindings' search for NVRTC, a third of a first call.
+    """
+    if sys.platform == "linux" and "cuda.bindings.nvrtc" not in sys.modules:
+        for name in ("libnvrtc.so.13", "libnvrtc.so.12"):
+            with suppress(OSError):
+                major, minor = ctypes.c_int(), ctypes.c_int()
+                ctypes.CDLL(name, os.RTLD_NOLOAD).nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+                return f"{major.value}.{minor.value}"
+    return None
+
+
 def compile_text(text: str, target: Target, *more_options: str) -> tuple[bytes, str]:
     """The cubin, and the compiler's log."""
     nvrtc = _nvrtc()
@@ -58,7 +75,7 @@ def compile_text(text: str, target: Target, *more_options: str) -> tuple[bytes, 
 
 
 def cubin_of(source: Source, target: Target) -> bytes:
-    compiler = f"nvrtc {version()} {target.name} {_OPTIONS}"
+    compiler = f"nvrtc {_loaded_version() or version()} {target.name} {_OPTIONS}"
     return binary_of(source.text(), compiler, lambda text: compile_text(text, target)[0])
 
 
