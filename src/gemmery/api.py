@@ -116,10 +116,11 @@ def partitioned_matmul(a: Any, b: Any, partitions: int, *, multiple: int = 1, **
     return bind("partitioned_matmul", a, b, None, cut, **keywords)
 
 
-def binder_of(product: Callable[..., Any], caller: str) -> Callable[..., Call]:
+def binder_of(product: Callable[..., Any], caller: str, takes_groups: bool = True) -> Callable[..., Call]:
     """The function that describes a call of `product`, and runs nothing."""
-    products = matmul, grouped_matmul, ragged_matmul, partitioned_matmul
+    products = matmul, *[grouped_matmul] * takes_groups, ragged_matmul, partitioned_matmul
     if product not in products:
-        raise ConfigError(f"{caller} takes one of gm.{', gm.'.join(p.__name__ for p in products)}, not {product!r}")
+        names = ", gm.".join(each.__name__ for each in products)
+        raise ConfigError(f"{caller} takes one of gm.{names}, not {getattr(product, '__name__', product)!r}")
     binder: Callable[..., Call] = product.__wrapped__  # type: ignore[attr-defined]
     return binder

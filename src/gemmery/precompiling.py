@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from gemmery import api
+from gemmery.api import binder_of
 from gemmery.arithmetic import ceil_div, whole_number
 from gemmery.backends.cuda import compiler
 from gemmery.backends.cuda.backend import schedule_of
@@ -27,7 +27,6 @@ from gemmery.problem.view import View
 
 MOST_ROWS = 1 << 18
 """How many values of M one call takes. Each is planned, which takes about a millisecond."""
-_PRODUCTS = (api.matmul, api.ragged_matmul, api.partitioned_matmul)
 
 
 def precompile(
@@ -44,10 +43,8 @@ def precompile(
     args and out have M rows. The kernels are for the arrays' GPU, or for one that need not be here:
     `arch`, with `sms` multiprocessors.
     """
-    if product not in _PRODUCTS:
-        names = ", gm.".join(each.__name__ for each in _PRODUCTS)
-        raise ConfigError(f"precompile takes one of gm.{names}, not {getattr(product, '__name__', product)!r}")
-    counts, call = row_counts(rows), api.binder_of(product, "precompile")(*operands, **keywords)
+    bind = binder_of(product, "precompile", takes_groups=False)
+    counts, call = row_counts(rows), bind(*operands, **keywords)
     try:
         example, device = gpu_job_of(call)
     except IndirectError as error:
