@@ -123,6 +123,17 @@ def test_explain(gemmery, tmp_path):
     assert all((tmp_path / name).read_bytes().startswith(b"\x89PNG") for name in ("mma.png", "wgmma.png"))
 
 
+def test_explain_marks_the_choice_and_says_when_it_is_not_the_lowest(gemmery):
+    seen = set()
+    for rows in range(1000, 4000, 300):
+        _, printed = gemmery("explain", f"{rows}x904x2712", "--arch", "sm_90")
+        (place,) = (place for place, line in enumerate(printed.split("why:")[1].splitlines()) if "(chosen)" in line)
+        is_first = "wgmma" not in "".join(printed.split("why:")[1].splitlines()[:place])
+        assert ("serve every M" not in printed) == is_first
+        seen.add(is_first)
+    assert seen == {True, False}
+
+
 @pytest.mark.skipif(not NO_GPU, reason="there is a GPU")
 def test_bench_needs_a_gpu(gemmery):
     assert gemmery("bench", "large") == (1, f"error: {NO_GPU}")

@@ -69,12 +69,22 @@ def explain(
     console.print(f"{size} {element} {order} on {target.name} with {target.sms} multiprocessors\n")
     print_table(("", ""), _facts(choice, launch, schedule))
     console.print()
-    ranked = list(choice.rivals(config or gm.Config()))
+    _print_reasons(choice, list(choice.rivals(config or gm.Config())))
+
+
+def _print_reasons(choice: Choice, ranked: list[Choice]) -> None:
+    others = [rival for rival in ranked if rival.config != choice.config]
+    shown = sorted([choice, *others[: RIVALS - 1]], key=lambda each: each.cycles)
     rows = [
-        (problems.config_summary(rival.config), figure(rival.cycles / CYCLES_PER_MICROSECOND))
-        for rival in ranked[:RIVALS]
+        (
+            problems.config_summary(each.config) + " (chosen)" * (each is choice),
+            figure(each.cycles / CYCLES_PER_MICROSECOND),
+        )
+        for each in shown
     ]
-    print_table((f"why: the lowest estimate of {len(ranked)} candidates", "µs at an H100's rates, less packing"), rows)
+    print_table((f"why: lowest estimates of {len(ranked)} candidates", "µs at an H100's rates, less packing"), rows)
+    if shown[0] is not choice:
+        console.print("The faster ones are not among the twelve kernels that serve every M. gemmery tune tries them.")
 
 
 def _target(arch: str | None) -> Target:
