@@ -52,7 +52,13 @@ FAULTS = {
     "no wait for the sums": (WGMMA, "ptx::wgmma_wait<0>();", "", "wrong"),
     "wrong swizzle in a descriptor": (WGMMA, "u64(1) << 62", "u64(2) << 62", "wrong|wgmma reads"),
     "wrong swizzle in the store": (WGMMA, "row * PITCH / 128 % (PITCH / 16) * 16", "0", "wrong"),
-    "no wait for a store": (WGMMA, "ptx::wait_stores<1>();", ";", "wrong|since threads wrote it"),
+    "no wait for a store": (WGMMA, "ptx::wait_stores<BUFFERS - 1>();", ";", "wrong|since threads wrote it"),
+    "one buffer taken for two": (
+        replace(WGMMA, tile=(192, 192, 64), stages=4),
+        "ptx::wait_stores<BUFFERS - 1>();",
+        "ptx::wait_stores<1>();",
+        "wrong|since threads wrote it",
+    ),
     "no proxy fence": (WGMMA, "if constexpr (TMA_STORES) ptx::fence_async();", "", "no proxy fence"),
     "early exit": (WGMMA, "ptx::wait_stores<0>();", ";", "exits before its tensor store"),
     "a shared address without its block": (
