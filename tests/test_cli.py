@@ -127,8 +127,9 @@ def test_explain_marks_the_choice_and_says_when_it_is_not_the_lowest(gemmery):
     seen = set()
     for rows in range(1000, 4000, 300):
         _, printed = gemmery("explain", f"{rows}x904x2712", "--arch", "sm_90")
-        (place,) = (place for place, line in enumerate(printed.split("why:")[1].splitlines()) if "(chosen)" in line)
-        is_first = "wgmma" not in "".join(printed.split("why:")[1].splitlines()[:place])
+        table = printed.split("why:")[1].split("wgmma")[1:]  # A row may wrap.
+        (chosen,) = (row for row in table if "(chosen)" in row)
+        is_first = chosen == table[0]
         assert ("serve every M" not in printed) == is_first
         seen.add(is_first)
     assert seen == {True, False}
