@@ -1,3 +1,4 @@
+import os
 import sys
 
 import numpy as np
@@ -6,6 +7,9 @@ from harness import NO_GPU, Backend
 from hypothesis import HealthCheck, settings
 
 from gemmery.cli.main import main
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

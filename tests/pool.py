@@ -1,8 +1,9 @@
-"""The fixed pool of kernel configurations. Together they use every part of every kernel."""
+"""The fixed pool of kernel configurations. With OTHERS and QUANTIZATIONS, they use every part of every kernel."""
 
 from dataclasses import dataclass, field
 
-from harness import LAYOUTS, guarded, integers
+import numpy as np
+from harness import LAYOUTS, guarded, integers, numpy_type
 
 import gemmery as gm
 
@@ -114,3 +115,47 @@ POOL = [
     Case("bf16", "tt", simt((64, 64, 16), (2, 2, 1)), "sm_70"),
     Case("i8", "tn", simt((16, 32, 8), (2, 2, 2)), "sm_75"),
 ]
+
+
+def _untouched(dtype, *shape):
+    return np.empty(shape, numpy_type(dtype))
+
+
+def other_calls(dtype, mainloop):
+    """By name, a product with its arguments, for the parts that a plain dense product does not use."""
+    x, w, experts = _untouched(dtype, 4096, 1024), _untouched(dtype, 2048, 1024).T, _untouched(dtype, 8, 2048, 1024).mT
+    ends, bias, config = np.arange(1, 9) * 512, _untouched(dtype, 2048), gm.Config(mainloop=mainloop)
+    residual, ids = _untouched(dtype, 4096, 2048), _untouched("i64", 4096, 1)
+    calls = {
+        "ragged rows": (gm.ragged_matmul, (x, experts, ends), {}),
+        "ragged K": (gm.ragged_matmul, (x.T, residual, ends), {}),
+        "partitioned": (gm.partitioned_matmul, (x, w, 3), {}),
+        "grouped": (gm.grouped_matmul, ([x, x[:512]], [w, w]), {}),
+        "residual": (gm.matmul, (x, w), {"epilogue": lambda s, b, r: gm.ops.gelu(s + b) + r, "args": (bias, residual)}),
+        "gated": (gm.matmul, (x, (w, w)), {"epilogue": lambda g, u: (gm.ops.silu(g) * u, g, u)}),
+        "masked": (gm.matmul, (x, w), {"epilogue": lambda s, i: gm.ops.where(i == 0, 0, s), "args": (ids,)}),
+        "mapped": (gm.matmul, (gm.Mapped(x, gm.ops.relu), w), {}),
+    }
+    if mainloop != "simt":
+        eight, weights, f32 = (
+            _untouched("e4m3", 4096, 1024),
+            _untouched("e4m3", 2048, 1024),
+            _untouched("f32", 1024, 1024),
+        )
+        for name, scales, shapes in (
+            ("row scales", "f32", ((4096, 1), (2048, 1))),
+            ("block scales", "f32", ((4096, 8), (16, 8))),
+            ("bf16 block scales", "bf16", ((4096, 8), (16, 8))),
+        ):
+            a, b = (gm.Scaled(each, _untouched(scales, *s)) for each, s in zip((eight, weights), shapes, strict=True))
+            calls[name] = gm.matmul, (a, b.T), {}
+        calls["bf16x6"] = gm.matmul, (f32, f32), {"precision": "bf16x6"}
+    return {name: (product, given, keywords | {"config": config}) for name, (product, given, keywords) in calls.items()}
+
+
+OTHERS = {
+    f"{mainloop} {name}": call
+    for dtype, mainloop in (("bf16", "wgmma"), ("f16", "mma"), ("f32", "simt"))
+    for name, call in other_calls(dtype, mainloop).items()
+}
+QUANTIZATIONS = [{"block": (1, 128)}, {"block": (128, 128), "dtype": "i8"}, {}, {"scale": 0.5}]

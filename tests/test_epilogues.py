@@ -238,3 +238,28 @@ def test_unusual_constants_and_names(backend):
 def test_refusals_say_what_to_write(epilogue, args, error, message):
     with pytest.raises(error, match=message):
         gm.matmul(np.ones((4, 4)), np.ones((4, 4)), epilogue=epilogue, args=args)
+
+
+def test_ops_on_plain_numbers_inside_an_epilogue(backend):
+    result = on_values(backend, "f32", lambda x: x * gm.ops.erf(0.5) + gm.ops.gelu(0) + gm.ops.where(1, 2, 3), [4])
+    assert result.item() == pytest.approx(4 * math.erf(0.5) + 2)
+
+
+def test_an_op_may_use_cudas_own_math(kernels):
+    forms = {
+        "rsqrt(x)": 2,
+        "rsqrtf(x) + rcbrt(x / 2)": 4,
+        "__expf(x)": math.exp(0.25),
+        "__fdividef(__logf(x), __powf(x, 2))": 16 * math.log(0.25),
+        "erf(erfinv(x)) + normcdf(normcdfinv(x))": 0.5,
+        "sinpi(2 * x) + __saturatef(8 * x) + max(x, T(1))": 3,
+    }
+    ops = [gm.ops.define("of CUDA", cuda=cuda, numpy=lambda x: x) for cuda in forms]
+    results = on_values(kernels, "f32", lambda x: tuple(op(x) for op in ops), [0.25])
+    np.testing.assert_allclose(np.ravel(results), list(forms.values()), rtol=1e-5)
+
+
+def test_an_op_that_the_emulator_cannot_build_is_a_device_error():
+    op = gm.ops.define("missing", cuda="__erff(x)", numpy=lambda x: x)
+    with gm.device("emulator"), pytest.raises(gm.DeviceError, match="__erff"):
+        gm.matmul(np.ones((2, 2)), np.ones((2, 2)), epilogue=op)

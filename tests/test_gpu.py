@@ -1,5 +1,6 @@
 """What only a GPU can show: streams, graphs, threads and pools."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -182,6 +183,32 @@ def test_a_cupy_graph_keeps_its_workspace():
         graph.launch(stream)
         assert (out.get() == 2048).all()
         assert not any(each.get().any() for each in later)
+
+
+def test_a_cupy_graph_keeps_what_it_uses_until_it_is_gone():
+    cupy = pytest.importorskip("cupy")
+    stream, config, pool = cupy.cuda.Stream(non_blocking=True), gm.Config(split_k=4), cupy.cuda.MemoryPool()
+    with stream, cupy.cuda.using_allocator(pool.malloc):
+        x, w1, w2 = (cupy.ones(shape, cupy.float16) for shape in ((64, 512), (512, 512), (512, 64)))
+        w1 /= 512
+        stream.begin_capture()
+        result = gm.matmul(gm.matmul(x, w1, config=config), w2, config=config)
+        gm.grouped_matmul([x, x], [w1, w2])
+        gm.matmul(x, w1, out=x)
+        graph = stream.end_capture()
+        del x, w1
+        gm.matmul(w2.T, w2)
+        others = [cupy.zeros(1 << power, cupy.uint8) for power in range(12, 21) for _ in range(8)]
+        graph.launch(stream)
+        assert (result.get() == 512).all()
+        assert not any(each.get().any() for each in others)
+        del graph, others, result
+        for _ in range(100):  # The driver ends a graph's life on a thread of its own.
+            gm.matmul(w2.T, w2)
+            if pool.used_bytes() == w2.nbytes:
+                break
+            time.sleep(0.01)
+        assert pool.used_bytes() == w2.nbytes
 
 
 def test_cupy_in_bfloat16(rng):

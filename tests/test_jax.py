@@ -1,7 +1,6 @@
 """JAX arrays."""
 
 import operator
-import os
 
 import numpy as np
 import pytest
@@ -9,7 +8,6 @@ from harness import assert_exact, wide
 
 import gemmery as gm
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 

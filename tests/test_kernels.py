@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import assert_exact, assert_guards_intact, needs_nvrtc, wide
-from pool import POOL
+from pool import OTHERS, POOL, QUANTIZATIONS
 
 import gemmery as gm
 from gemmery.backends.cuda import compiler
@@ -32,9 +34,28 @@ def test_pool_is_exact(kernels, case, rng):
     check(kernels, case, rng)
 
 
-def compile_cleanly(target, product, *operands, **keywords):
+HOPPER = Target.named("sm_90")
+
+
+def launches_of(target, product, *operands, **keywords):
     call = product.__wrapped__(*operands, **keywords)
-    for launch in lower(job_of(call), call.config or gm.Config(), target).launches:
+    return lower(job_of(call), call.config or gm.Config(), target).launches
+
+
+def quantizing_launches(keywords):
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gemmery.quantizing.execute", lambda call: calls.append(call) or [None])
+        gm.quantize(np.empty((1024, 1024), np.float16), **keywords)
+    return lower(job_of(*calls), gm.Config(), HOPPER).launches
+
+
+def compile_cleanly(target, product, *operands, **keywords):
+    assert_clean(launches_of(target, product, *operands, **keywords), target)
+
+
+def assert_clean(launches, target):
+    for launch in launches:
         _, log = compiler.compile_text(launch.source.text(), target, "--ptxas-options=-v")
         assert re.search(r" 0 bytes stack frame, 0 bytes spill stores", log), log
         assert not re.search("serializ|ignored", log), log
@@ -52,6 +73,32 @@ def test_pool_compiles_without_spills(case, rng):
     skip_unless_compiler_has(case.arch)
     operands, keywords = case.call(rng, 256, 256, 512)
     compile_cleanly(Target.named(case.arch), gm.matmul, *operands, **keywords)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", OTHERS)
+def test_other_products_compile_without_spills(name):
+    product, operands, keywords = OTHERS[name]
+    compile_cleanly(HOPPER, product, *operands, **keywords)
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("keywords", QUANTIZATIONS, ids=str)
+def test_quantizing_compiles_without_spills(keywords):
+    assert_clean(quantizing_launches(keywords), HOPPER)
+
+
+def test_the_spill_checks_reach_every_part(rng):
+    calls = [*((gm.matmul, *case.call(rng, 256, 256, 512)) for case in POOL if case.arch == "sm_90"), *OTHERS.values()]
+    launches = [
+        launch
+        for product, operands, keywords in calls
+        for launch in launches_of(HOPPER, product, *operands, **keywords)
+    ]
+    launches += quantizing_launches({})
+    reached = {part for launch in launches for part in re.findall(r"// ======== (\S+\.cuh)", launch.source.text())}
+    folder = Path(gm.__file__).parent / "kernels"
+    assert reached == {path.relative_to(folder).as_posix() for path in folder.rglob("*.cuh")}
 
 
 @needs_nvrtc

@@ -1,7 +1,9 @@
 """Plans, and the cache of compiled kernels."""
 
+import copy
 import gc
 import os
+import pickle
 import subprocess
 import sys
 import weakref
@@ -97,6 +99,11 @@ def test_sizes_and_scalars_cost_no_compile(emulator, rng):
 
 def test_processes_share_one_cache(tmp_path):
     program = """
+import copy
+import pickle
+import subprocess
+import sys
+
 import numpy as np, gemmery as gm
 with gm.device("emulator"):
     assert (gm.matmul(np.ones((8, 8), "f2"), np.ones((8, 8), "f2")) == 8).all()
@@ -153,3 +160,30 @@ def test_the_key_covers_source_and_compiler(fetch, tmp_path):
 def test_a_cache_that_cannot_be_written(fetch, tmp_path):
     (tmp_path / "cache").write_text("a file is in the way")
     assert [fetch(), fetch()] == [True, True]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda plan: pickle.loads(pickle.dumps(plan))])
+def test_a_plan_can_be_copied_and_pickled(backend, rng, duplicate):
+    a, bias = integers(rng, (24, 24), "f16"), integers(rng, (24,), "f32")
+
+    def run(a, bias):
+        fused = gm.plan(gm.matmul, a, a, alpha=2, epilogue=lambda s, b, n: gm.ops.relu(s + b) * n - 1, args=(bias, 3))
+        fused, parts = map(duplicate, (fused, gm.plan(gm.partitioned_matmul, a, a, 2)))
+        with pytest.raises(gm.ShapeError, match="plan is for"):
+            parts(a[:8], a)
+        return fused(a, a, args=(bias, 4)), parts(a, a)
+
+    fused, parts = backend.run(run, a, bias)
+    assert_exact(fused, np.maximum(2 * wide(a) @ wide(a) + wide(bias), 0) * 4 - 1)
+    assert_exact(parts.sum(axis=0), wide(a) @ wide(a))
+
+
+def test_a_pickled_plan_opens_in_another_process_with_its_device(tmp_path):
+    a = np.ones((16, 16), np.float16)
+    with gm.device("emulator"):
+        plan = gm.plan(gm.matmul, a, a, epilogue=gm.ops.relu, config=gm.Config(cluster=(2, 1, 1)))
+    (tmp_path / "plan").write_bytes(pickle.dumps((plan, a)))
+    program = "import pickle, sys; p, a = pickle.load(open(sys.argv[1], 'rb')); print(p(a, a)[0, 0], p.config.cluster)"
+    assert subprocess.check_output([sys.executable, "-c", program, tmp_path / "plan"], text=True) == "16.0 (2, 1)\n"
+    with pytest.raises(gm.ConfigError, match="split_k"):
+        gm.Config(cluster=(2, 1, 2))

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gemmery.epilogue.trace import NUMBER_TYPES, trace
+from gemmery.epilogue.recording import NUMBER_TYPES
+from gemmery.epilogue.trace import trace
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.operands import Mapped, Scaled
 from gemmery.planning.config import Config

@@ -34,14 +34,14 @@ def device(
         raise DeviceError(f'the device must be "cpu", "cuda", "cuda:N" or "emulator", not {name!r}')
     if match[1] == "emulator":
         target = Target.named("sm_90" if arch is None else arch, 4 if sms is None else sms)
-        return _running_on(EmulatorBackend(target, whole_number("seed", seed or 0, 0, ConfigError)))
+        return running_on(EmulatorBackend(target, whole_number("seed", seed or 0, 0, ConfigError)))
     if (arch, sms, seed) != (None, None, None):
         raise ConfigError(f"arch, sms and seed describe the emulator, not {name!r}")
-    return _running_on(_CPU if match[1] == "cpu" else StagingBackend(gpu(int(match[2] or 0))))
+    return running_on(_CPU if match[1] == "cpu" else StagingBackend(gpu(int(match[2] or 0))))
 
 
 @contextmanager
-def _running_on(backend: Backend) -> Iterator[None]:
+def running_on(backend: Backend) -> Iterator[None]:
     token = host_backend.set(backend)
     try:
         yield

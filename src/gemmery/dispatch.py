@@ -81,7 +81,7 @@ class Prepared:
     """Everything about a call but its addresses and numbers. It holds no array."""
 
     def __init__(self, call: Call, framework: Framework, layouts: Sequence[Layout]) -> None:
-        self.framework, self.job = framework, _job(call, framework, layouts)
+        self.framework, self.layouts, self.job = framework, layouts, _job(call, framework, layouts)
         self.gpu_index = _gpu_index(framework, layouts)
         backend: Backend = host_backend.get() if self.gpu_index is None else CudaBackend(gpu(self.gpu_index))
         self.executable = backend.prepare(self.job, call.config)
@@ -183,13 +183,17 @@ class Remembered(dict[Any, Prepared]):
 remembered = Remembered()
 
 
+def key_of(call: Call, framework: Framework, layouts: Sequence[Layout]) -> tuple[Any, ...]:
+    return call.form, call.config, host_backend.get(), framework, *layouts
+
+
 def look_up(call: Call, table: Remembered = remembered) -> tuple[Prepared, list[Any], list[int]]:
     """The prepared call, its arrays and their addresses."""
     inputs = call.inputs
     arrays = inputs if call.outs is None else inputs + call.outs
     framework = frameworks.by_type.get(type(inputs[0])) or frameworks.framework_of(inputs[0])
     layouts, addresses = framework.inspect(arrays, len(inputs))
-    key = call.form, call.config, host_backend.get(), framework, *layouts
+    key = key_of(call, framework, layouts)
     try:
         prepared = table.get(key)
     except TypeError as error:

@@ -1,21 +1,21 @@
 """The backward pass of every product, as more products, for any library that can differentiate.
 
-A forward pass that will be differentiated returns the sums that its epilogue's derivative needs, as
-extra outputs. The backward pass runs that derivative as the epilogue of a product with K = 0, unless
+A forward pass that will be differentiated returns what its epilogue's derivative needs, as extra
+outputs. The backward pass runs that derivative as the epilogue of a product with K = 0, unless
 it only passes a gradient on. Arrays are handled in columns: one of each member of a group, or just one.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any, Protocol
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from gemmery.call import Call, bind, bind_group
-from gemmery.epilogue.derivative import as_function, pullback
-from gemmery.epilogue.program import INPUT, NUMBER, Program
-from gemmery.epilogue.trace import Traced, trace
+from gemmery.epilogue.derivative import Rule, as_function, pullback, replay, traced_rules, values_of
+from gemmery.epilogue.program import INPUT, OPS, Program
+from gemmery.epilogue_gradient import Differentiated, backward_program, forward_program, saved_count, with_least_saved
 from gemmery.errors import ConfigError
 from gemmery.frameworks import is_column_major
 from gemmery.operands import Mapped
@@ -44,77 +44,117 @@ class Library(Protocol):
 
     def ones(self, like: Any, shape: Sequence[int]) -> Any: ...
 
+    def zeros_like(self, array: Any) -> Any: ...
+
     def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any: ...
 
 
-def check_differentiable(form: Form, operand_types: Sequence[Any]) -> None:
+class Tape(NamedTuple):
+    """What the two passes must agree on, beside the call's Form. It holds no array and no number."""
+
+    rules: tuple[Rule, ...]
+    needed: tuple[bool, ...]
+    """For each of the call's inputs, whether it needs a gradient."""
+
+
+def rules_of(call: Call, conventions: Mapping[str, Callable[..., Any]]) -> tuple[tuple[Rule, ...], list[float]]:
+    """Traces the derivatives of users' ops, and those that a library defines in its own way.
+
+    Also gives the call's numbers, followed by theirs.
+    """
+    programs = [call.form.epilogue, *[operand.function for operand in call.form.operands]]
+    ops = [op for program in programs if program is not None for op, _ in program.steps if op in OPS]
+    derivatives = {op: conventions.get(op) if op in BUILT_IN else OPS[op].derivative for op in ops}
+    numbers = list(call.numbers)
+    return traced_rules({op: each for op, each in derivatives.items() if each is not None}, numbers), numbers
+
+
+def _first_arg(form: Form) -> int:
+    return len(form.operands) + (form.product == "ragged_matmul")
+
+
+def _differentiated(call: Call, tape: Tape) -> Differentiated:
     """Raises, in the forward pass, for what the backward pass could not do."""
+    form, products = call.form, len(call.form.operands) - 1
     if form.product == "quantize" or any(operand.is_scaled for operand in form.operands):
         raise ConfigError("quantised operands have no gradient: detach them, or stop gradients around the call")
-    for given in (*operand_types, *(dtype for dtype in form.out_dtypes if dtype is not None)):
-        if dtype_of(given, "a type") not in _DIFFERENTIABLE:
+    a, b = (call.inputs[index * call.members].dtype for index in (0, 1))
+    types = [dtype_of(given, "a type") for given in (a, b, *(a if each is None else each for each in form.out_dtypes))]
+    for dtype in types:
+        if dtype not in _DIFFERENTIABLE:
             raise ConfigError(
-                f"a product with {given} operands or outputs has no gradient: stop gradients around the call"
+                f"a product with {dtype} operands or outputs has no gradient: stop gradients around the call"
             )
-    arrays = len(form.operands) - 1 + form.args + len(form.out_dtypes)  # The backward pass takes them all as args.
+    arrays = products + form.args + len(form.out_dtypes)  # The backward pass takes them all as args.
     if arrays > MAX_ARRAYS:
         raise ConfigError(f"with a gradient, the Bs, args and outputs may total {MAX_ARRAYS} arrays, not {arrays}")
-    saved_sums(form)
     for operand in form.operands:
         if operand.function:
-            _traced_pullback(operand.function, 1)
+            forward_program(Differentiated(operand.function, 1, (True,), tape.rules, len(call.numbers)))
+    of_args = map(any, _columns(tape.needed, call.members)[_first_arg(form) :][: form.args])
+    identity = Program(tuple((INPUT, (index,)) for index in range(products)), tuple(range(products)))
+    found = Differentiated(
+        form.epilogue or identity, products, (*[True] * products, *of_args), tape.rules, len(call.numbers)
+    )
+    # The gradient of a wider result may be far outside the range of f16, and so may the partials that it meets.
+    if (types[0] is dtypes.BF16 or set(types) == {dtypes.F16}) and arrays + products <= MAX_ARRAYS:
+        return with_least_saved(found, types[0] is dtypes.F16)
+    return found
 
 
-def has_fixed_derivative(program: Program) -> bool:
-    return all(what in BUILT_IN or what in (INPUT, NUMBER) for what, _ in program.steps)
+def saving(call: Call, tape: Tape) -> Call:
+    """The forward pass, with what the backward pass needs as further outputs."""
+    epilogue, form = _differentiated(call, tape), call.form
+    if not saved_count(epilogue):
+        return call._replace(numbers=call.numbers[: form.numbers])
+    (program, constants), operand = forward_program(epilogue), dtype_of(call.inputs[0].dtype, "a")
+    saved = (operand if epilogue.saves_partials else dtypes.sum_type(operand)).name
+    numbers, out_dtypes = [*call.numbers, *constants], form.out_dtypes + (saved,) * saved_count(epilogue)
+    return call._replace(
+        form=form._replace(epilogue=program, numbers=len(numbers), out_dtypes=out_dtypes), numbers=numbers
+    )
 
 
-def _traced_pullback(program: Program, inputs: int) -> Program:
-    """Its inputs are the program's, then the gradients of the program's results."""
-    return _remembered_pullback(program, inputs) or _fresh_pullback(program, inputs)
-
-
-@lru_cache(maxsize=1024)
-def _remembered_pullback(program: Program, inputs: int) -> Program | None:
-    return _fresh_pullback(program, inputs) if has_fixed_derivative(program) else None
-
-
-def _fresh_pullback(program: Program, inputs: int) -> Program:
-    def derivative(*values: Traced) -> tuple[Any, ...]:
-        gradients = pullback(program, lambda _: 0.0, values[:inputs], values[inputs:])
-        return tuple(0 if found is None else found for found in gradients)
-
-    return trace(derivative, "the derivative", [None] * (inputs + len(program.results)), [])[0].pruned()
-
-
-def saved_sums(form: Form) -> list[int]:
-    products = len(form.operands) - 1
-    used = _traced_pullback(form.epilogue, products + form.args).inputs if form.epilogue else ()
-    return [index for index in range(products) if index in used]
-
-
-def saving(form: Form, operand_type: Any) -> Form:
-    """With the sums that the backward pass needs as further outputs."""
-    sums = saved_sums(form)
-    if not form.epilogue or not sums:
-        return form
-    steps, results = form.epilogue
-    results += tuple(steps.index((INPUT, (index,))) for index in sums)
-    return form._replace(epilogue=Program(steps, results), out_dtypes=form.out_dtypes + (operand_type,) * len(sums))
+def backward(library: Library, call: Call, tape: Tape, saved: Sequence[Any], of_results: Sequence[Any]) -> list[Any]:
+    """The gradient of each input that needs one. In `of_results`, None stands for a result that was not used."""
+    epilogue, count = _differentiated(call, tape), call.members
+    alike = defaultdict(list)
+    for member in range(count):
+        alike[tuple(each is not None for each in of_results[member::count])].append(member)
+    needs = list(map(any, _columns(tape.needed, count)))
+    found: dict[int, Any] = {}
+    for members in alike.values():
+        inputs, own_saved, given = (
+            [[column[member] for member in members] for column in _columns(arrays, count)]
+            for arrays in (call.inputs, saved, of_results)
+        )
+        for index, column in _Backward(library, call, epilogue, inputs).gradients(own_saved, given, needs).items():
+            found.update(zip((index * count + member for member in members), column, strict=True))
+    return [
+        None if not needed else found[index] if index in found else library.zeros_like(call.inputs[index])
+        for index, needed in enumerate(tape.needed)
+    ]
 
 
 def _columns(arrays: Sequence[Any], members: int) -> list[Column]:
     return [list(arrays[start : start + members]) for start in range(0, len(arrays), members)]
 
 
-class Backward:
-    def __init__(self, library: Library, call: Call) -> None:
-        self.library, self.form, self.numbers, self.members = library, call.form, call.numbers, call.members
-        self.columns = _columns(call.inputs, call.members)
+class _Gradient(NamedTuple):
+    step: int
+    dtype: Any
+
+
+class _Backward:
+    """For members whose results were used alike."""
+
+    def __init__(self, library: Library, call: Call, epilogue: Differentiated, columns: list[Column]) -> None:
+        self.library, self.form, self.numbers, self.epilogue = library, call.form, call.numbers, epilogue
+        self.columns, self.members = columns, len(columns[0])
         self.products = len(self.form.operands) - 1
         self.a, self.bs = self.columns[0], self.columns[1 : 1 + self.products]
         self.dtype, self.ends = self.a[0].dtype, None
-        self.first_arg = 1 + self.products + (self.form.product == "ragged_matmul")
+        self.first_arg = _first_arg(self.form)
         if self.form.product == "ragged_matmul":
             self.ends = self.columns[1 + self.products][0]
         elif self.form.partitions:
@@ -122,28 +162,14 @@ class Backward:
             self.ends = library.partition_ends(self.a[0], count, k // count // multiple * multiple, k)
         self.ragged_rows = self.ends is not None and len(self.bs[0][0].shape) == 3
 
-    def gradients(self, saved: Sequence[Any], of_results: Sequence[Any], needed: Sequence[bool]) -> list[Any]:
-        """For each of the call's inputs. `of_results` has an array for each result, zeros included."""
-        needs = [any(column) for column in _columns(needed, self.members)]
-        args = range(self.first_arg, self.first_arg + self.form.args)
-        of_sums, of_args = self._through_epilogue(
-            _columns(saved, self.members), _columns(of_results, self.members), needs
-        )
-        found: dict[int, Column] = dict(zip(args, of_args, strict=True))
-        if self.form.has_c and needs[-1]:
-            found[len(needs) - 1] = [each * self.numbers[BETA] for each in of_sums[0]]
-        found = {
-            index: list(map(self._unbroadcast, column, self.columns[index]))
-            for index, column in found.items()
-            if needs[index]
-        }
-        of_sums = [[self.library.cast(each, self.dtype) for each in column] for column in of_sums]
-        if needs[0]:
+    def gradients(self, saved: list[Column], of_results: list[Column], needs: list[bool]) -> dict[int, Column]:
+        """By the index of the input's column. Those that no gradient reaches are left out."""
+        of_sums, found = self._through_epilogue(saved, of_results, needs)
+        found = {index: list(map(self._unbroadcast, column, self.columns[index])) for index, column in found.items()}
+        of_sums = {p: [self.library.cast(each, self.dtype) for each in column] for p, column in of_sums.items()}
+        if needs[0] and of_sums:
             found[0] = self._of_a(of_sums)
-        found |= {1 + p: self._of_b(p, of_sums[p]) for p in range(self.products) if needs[1 + p]}
-        return [
-            found[index // self.members][index % self.members] if need else None for index, need in enumerate(needed)
-        ]
+        return found | {1 + p: self._of_b(p, column) for p, column in of_sums.items() if needs[1 + p]}
 
     def _multiply(
         self, a: Column, b: Column, ragged: bool, c: Column | None = None, args: Sequence[Any] = (), **keywords: Any
@@ -156,45 +182,54 @@ class Backward:
 
     def _through_epilogue(
         self, saved: list[Column], of_results: list[Column], needs: list[bool]
-    ) -> tuple[list[Column], list[Column]]:
-        """The gradients of the sums and of the arguments, all in the results' shape."""
-        count = self.products + self.form.args
-        program = self.form.epilogue or Program(tuple((INPUT, (i,)) for i in range(count)), tuple(range(count)))
-        derivative = _traced_pullback(program, count)
+    ) -> tuple[dict[int, Column], dict[int, Column]]:
+        """The gradients of the accumulators, and those of the args and of c by column, all in the results' shape."""
+        used = tuple(column[0] is not None for column in of_results)
+        (program, constants), reached = backward_program(self.epilogue, used)
         args = self.columns[self.first_arg : self.first_arg + self.form.args]
+        inputs = [*[[None]] * self.products, *args, *of_results, *saved]
+        steps = dict(zip(reached, program.results, strict=True))
+        wanted = [_Gradient(steps[p], self.dtype) for p in reached if p < self.products]
+        places = [self.first_arg + index - self.products for index in reached if index >= self.products]
+        wanted += [_Gradient(steps[index], inputs[index][0].dtype) for index in reached if index >= self.products]
+        if self.form.has_c and needs[-1] and not self.form.zero_beta and 0 in steps:
+            places.append(len(needs) - 1)
+            wanted.append(_Gradient(steps[0], self.columns[-1][0].dtype))
+
         # The rows past the last end must not reach the gradient of c or of an argument, and only a kernel knows them.
-        may_pass = not (self.ragged_rows and any(needs[self.first_arg :]))
-        found: list[Column] = [[] for _ in range(count)]
-        for index, (what, operands) in enumerate(derivative.steps[result] for result in derivative.results):
-            if may_pass and what == INPUT and operands[0] >= count:
-                found[index] = of_results[operands[0] - count]
-        wanted = [
-            i for i in range(count) if not found[i] and (i < self.products or needs[self.first_arg + i - self.products])
-        ]
-        if wanted:
+        may_pass = not (self.ragged_rows and places)
+        found = {
+            each: inputs[program.steps[each.step][1][0]]
+            for each in wanted
+            if may_pass and program.steps[each.step][0] == INPUT
+        }
+        if computed := [each for each in dict.fromkeys(wanted) if each not in found]:
+            results = Program(program.steps, tuple(each.step for each in computed)).pruned()
+            shape = of_results[used.index(True)][0].shape
+            columns = self._elementwise(results, [*self.numbers, *constants], inputs, shape, computed)
+            found |= dict(zip(computed, columns, strict=True))
+        columns, accumulators = [found[each] for each in wanted], [p for p in reached if p < self.products]
+        of_others = dict(zip(places, columns[len(accumulators) :], strict=True))
+        if self.form.has_c and len(needs) - 1 in of_others:
+            of_others[len(needs) - 1] = [each * self.numbers[BETA] for each in columns[-1]]
+        return dict(zip(accumulators, columns, strict=False)), of_others
 
-            def epilogue(_: Traced, *values: Traced) -> tuple[Any, ...]:
-                gradients = pullback(program, self.numbers.__getitem__, values[:count], values[count:])
-                return tuple(0 if gradients[index] is None else gradients[index] for index in wanted)
+    def _elementwise(
+        self, program: Program, numbers: list[float], inputs: list[Column], shape: Any, results: list[_Gradient]
+    ) -> list[Column]:
+        """Runs a program as the epilogue of a product with K = 0."""
+        read = sorted(program.inputs)
 
-            sums = dict(zip(saved_sums(self.form), saved, strict=True))
-            shape, types = of_results[0][0].shape, [self.dtype] * self.products + [arg[0].dtype for arg in args]
-            empty_a = [a[..., :0] for a in self.a]
-            empty_b = [b[..., :0, :] if len(b.shape) > 1 else b[:0] for b in self.bs[0]]
-            if self.ends is not None and not self.ragged_rows:
-                empty_a = [self.library.ones(self.a[0], (*shape[:2], 0))]
-            inputs = [*(sums.get(index, 0) for index in range(self.products)), *args, *of_results]
-            computed = self._multiply(
-                empty_a,
-                empty_b,
-                self.ragged_rows,
-                args=inputs,
-                epilogue=epilogue,
-                out_dtype=tuple(types[i] for i in wanted),
-            )
-            for index, column in zip(wanted, computed, strict=True):
-                found[index] = column
-        return found[: self.products], found[self.products :]
+        def epilogue(zero: Any, *values: Any) -> tuple[Any, ...]:
+            steps = replay(program, zero.recording, dict(zip(read, values, strict=True)), values_of(numbers))
+            return tuple(steps[result] for result in program.results)
+
+        empty_a = [a[..., :0] for a in self.a]
+        empty_b = [b[..., :0, :] if len(b.shape) > 1 else b[:0] for b in self.bs[0]]
+        if self.ends is not None and not self.ragged_rows:
+            empty_a = [self.library.ones(self.a[0], (*shape[:2], 0))]
+        args, types = [inputs[index] for index in read], tuple(each.dtype for each in results)
+        return self._multiply(empty_a, empty_b, self.ragged_rows, args=args, epilogue=epilogue, out_dtype=types)
 
     def _unbroadcast(self, gradient: Any, argument: Any) -> Any:
         if self.ragged_rows and len(argument.shape) == 3 and argument.shape[0] != 1:
@@ -208,7 +243,7 @@ class Backward:
     def _operand(self, index: int, arrays: Column, transposed: bool) -> Column:
         arrays = list(map(self.library.transposed, arrays)) if transposed else arrays
         program = self.form.operands[index].function
-        function = program and as_function(program, self.numbers.__getitem__)
+        function = program and as_function(program, self.numbers)
         return [Mapped(array, function) for array in arrays] if function else arrays
 
     def _of_operand(self, index: int, terms: Sequence[tuple[Column, Column]], operand: Column, turn: bool) -> Column:
@@ -222,7 +257,7 @@ class Backward:
             is_last = position == len(terms)
             keywords["out_dtype"] = self.dtype if is_last else dtypes.sum_type(dtype_of(self.dtype, "a")).name
             if is_last and (program := self.form.operands[index].function):
-                keywords["epilogue"] = _through(program, self.numbers)
+                keywords["epilogue"] = _through(program, self.numbers, self.epilogue.rules)
                 keywords["args"] = [list(map(self.library.transposed, operand)) if turn else operand]
             (total,) = self._multiply(left, right, self.ends is not None, total, **keywords)
         assert total
@@ -240,10 +275,10 @@ class Backward:
             return [self.a[0][None]], b, [of_sums[0].reshape((*shape[:-1], 1, shape[-1]))]
         return self.a, b, of_sums if self.members > 1 else [of_sums[0].reshape(shape)]
 
-    def _of_a(self, of_sums: list[Column]) -> Column:
+    def _of_a(self, of_sums: dict[int, Column]) -> Column:
         by_k, terms = self.ends is not None and not self.ragged_rows, []
-        for p, (gradient, b) in enumerate(zip(of_sums, self.bs, strict=True)):
-            a, b, gradient = self._matrices(gradient, b)
+        for p, of_sum in of_sums.items():
+            a, b, gradient = self._matrices(of_sum, self.bs[p])
             if by_k:  # Each slice of K is a group of rows of the transpose.
                 terms.append((self._operand(1 + p, b, False), list(map(self.library.transposed, gradient))))
             else:
@@ -264,9 +299,9 @@ class Backward:
         return self._of_operand(1 + p, [term], b, turn)
 
 
-def _through(program: Program, numbers: Sequence[float]) -> Callable[[Traced, Traced], Any]:
-    def epilogue(gradient: Traced, x: Traced) -> Any:
-        (found,) = pullback(program, numbers.__getitem__, [x], [gradient])
+def _through(program: Program, numbers: Sequence[float], rules: Sequence[Rule]) -> Callable[[Any, Any], Any]:
+    def epilogue(gradient: Any, x: Any) -> Any:
+        (found,) = pullback(program, values_of(numbers), [x], [gradient], rules)
         return 0 if found is None else found
 
     return epilogue

@@ -17,12 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
-from gemmery import gradients
+from gemmery import gradients, ops
 from gemmery.backends.base import Backend, Executable
 from gemmery.backends.cuda.backend import CudaBackend
 from gemmery.backends.cuda.driver import gpu
 from gemmery.call import Call
 from gemmery.devices import host_backend
+from gemmery.epilogue.derivative import Rule
+from gemmery.epilogue.operators import ABSOLUTE
+from gemmery.epilogue.program import OPS
 from gemmery.errors import ConfigError, DeviceError, DTypeError
 from gemmery.planning.config import Config
 from gemmery.problem.build import Job, build_job
@@ -32,6 +35,12 @@ from gemmery.problem.geometry import check_ends
 from gemmery.problem.view import WIDEST_ACCESS, View
 
 _DLPACK_CPU = 1
+_CONVENTIONS: dict[str, Any] = {
+    ABSOLUTE: lambda x: 1 - 2 * (x < 0),
+    ops.AT_LEAST: OPS[ops.MAXIMUM].derivative,
+    ops.AT_MOST: OPS[ops.MINIMUM].derivative,
+}
+"""Where jnp.abs and jnp.clip have other derivatives at their kinks than PyTorch's."""
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
@@ -74,10 +83,18 @@ class _Static:
     transposed: tuple[bool, ...]
     host: Backend
     on_gpu: bool
+    rules: tuple[Rule, ...] = ()
+    """Their numbers follow the call's."""
 
     @property
     def numbers(self) -> list[float]:
         return list(np.frombuffer(self.number_bits).tolist())
+
+    def call(self, arrays: Sequence[Any]) -> Call:
+        return Call(self.form, self.config, list(arrays), None, self.numbers, self.members, True)
+
+    def of(self, call: Call) -> _Static:
+        return replace(self, form=call.form, number_bits=np.array(call.numbers, np.float64).tobytes(), rules=())
 
 
 def _job(static: _Static, arrays: Sequence[Any]) -> Job:
@@ -114,7 +131,7 @@ def _launch(static: _Static, *arrays: Any) -> list[Any]:
             raise DeviceError("this call was traced for another kind of device: use jax.default_device")
         if kind == _DLPACK_CPU and static.form.product == "ragged_matmul":
             check_ends(job.problems[0], addresses)
-        found.run(addresses, static.numbers, 0 if kind == _DLPACK_CPU else context.stream)
+        found.run(addresses, static.numbers[: static.form.numbers], 0 if kind == _DLPACK_CPU else context.stream)
 
     results = [jax.ShapeDtypeStruct(view.shape, view.dtype.numpy) for view in job.views()[-job.outputs :]]
     for result in results:
@@ -122,6 +139,19 @@ def _launch(static: _Static, *arrays: Any) -> list[Any]:
             raise DTypeError(f"JAX makes {result.dtype} results only with jax_enable_x64 set")
     workspace = jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)
     return list(buffer_callback(callback, [*results, workspace], vmap_method="sequential")(*arrays)[:-1])
+
+
+def _varying_axes(array: Any) -> frozenset[Any]:
+    """The axes of an enclosing shard_map along which the devices hold different values."""
+    kind = jax.typeof(array)
+    return frozenset(kind.manual_axis_type.varying if hasattr(kind, "manual_axis_type") else kind.vma)
+
+
+def _varying(arrays: Sequence[Any], like: Sequence[Any]) -> list[Any]:
+    """Marks arrays as varying wherever any of `like` does. JAX then sums a shared array's gradient over the devices."""
+    axes = frozenset().union(*map(_varying_axes, like))
+    missing = [tuple(sorted(axes - _varying_axes(array), key=str)) for array in arrays]
+    return [jax.lax.pcast(x, own, to="varying") if own else x for x, own in zip(arrays, missing, strict=True)]
 
 
 def _batchable(static: _Static, *arrays: Any) -> list[Any]:
@@ -153,46 +183,43 @@ def _batchable(static: _Static, *arrays: Any) -> list[Any]:
 
 @lru_cache(maxsize=1024)
 def _compiled(static: _Static) -> Any:
-    return jax.jit(partial(_batchable, static))
+    return jax.jit(lambda *arrays: _varying(_batchable(static, *arrays), arrays))
 
 
 @lru_cache(maxsize=1024)
 def _differentiable(static: _Static) -> Any:
     def forward(*primals: Any) -> tuple[list[Any], Any]:
         arrays = [primal.value for primal in primals]
-        a_and_b = arrays[: 2 * static.members : static.members]
-        gradients.check_differentiable(static.form, [array.dtype for array in a_and_b])
-        results = _compiled(replace(static, form=gradients.saving(static.form, arrays[0].dtype)))(*arrays)
+        tape = gradients.Tape(static.rules, tuple(primal.perturbed for primal in primals))
+        results = _compiled(static.of(gradients.saving(static.call(arrays), tape)))(*arrays)
         count = static.members * len(static.form.out_dtypes)
-        return results[:count], (arrays, results[count:], [() if primal.perturbed else None for primal in primals])
+        return results[:count], (arrays, results[count:], [() if needed else None for needed in tape.needed])
 
     def backward(residuals: Any, of_results: list[Any]) -> tuple[Any, ...]:
         arrays, saved, perturbed = residuals
-        call = Call(static.form, None, arrays, None, static.numbers, static.members, True)
-        given = [
-            jnp.zeros(each.shape, each.dtype) if isinstance(each, jax.custom_derivatives.SymbolicZero) else each
-            for each in of_results
-        ]
-        needed = [each is not None for each in perturbed]
-        return tuple(gradients.Backward(_Library(static), call).gradients(saved, given, needed))
+        tape = gradients.Tape(static.rules, tuple(each is not None for each in perturbed))
+        given = [None if isinstance(each, jax.custom_derivatives.SymbolicZero) else each for each in of_results]
+        return tuple(gradients.backward(_Library(static), static.call(arrays), tape, saved, given))
 
     function = jax.custom_vjp(lambda *arrays: _compiled(static)(*arrays))
     function.defvjp(forward, backward, symbolic_zeros=True)
-    # jit would remember the backward pass, and with it what a user's derivative has captured.
-    programs = filter(None, [static.form.epilogue, *(operand.function for operand in static.form.operands)])
-    return jax.jit(function) if all(map(gradients.has_fixed_derivative, programs)) else function
+    return jax.jit(function)
 
 
 def _run(call: Call, host: Backend, on_gpu: bool) -> list[Any]:
     transposed = tuple(isinstance(each, _Transposed) for each in call.inputs)
-    number_bits = np.array(call.numbers, np.float64).tobytes()
-    static = _Static(call.form, call.config, number_bits, call.members, transposed, host, on_gpu)
     arrays = [each.array if isinstance(each, _Transposed) else each for each in call.inputs]
+    is_traced = any(isinstance(array, jax.core.Tracer) for array in arrays)
+    rules, numbers = gradients.rules_of(call, _CONVENTIONS) if is_traced else ((), call.numbers)
+    static = _Static(
+        call.form, call.config, np.array(numbers, np.float64).tobytes(), call.members, transposed, host, on_gpu, rules
+    )
     if call.form.product == "ragged_matmul" and not on_gpu:  # An error in a callback would reach the caller as XLA's.
         (problem,), index = _job(static, arrays).problems, call.form.roles().index("ends")
         if not isinstance(arrays[index], jax.core.Tracer):
             ends = np.ascontiguousarray(arrays[index])
             check_ends(problem, [ends.ctypes.data] * len(arrays))
+    arrays = _varying(arrays, arrays) if is_traced else arrays
     # Only a backward pass transposes, and that is not differentiated again.
     return list((_compiled if any(transposed) else _differentiable)(static)(*arrays))
 
@@ -217,6 +244,9 @@ class _Library:
 
     def ones(self, like: Any, shape: Sequence[int]) -> Any:
         return jnp.ones(shape, like.dtype)
+
+    def zeros_like(self, array: Any) -> Any:
+        return jnp.zeros_like(array)
 
     def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
         return jnp.array([*range(size, size * count, size), k], jnp.int32)

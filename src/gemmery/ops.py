@@ -12,7 +12,8 @@ import numpy as np
 
 from gemmery.epilogue import operators
 from gemmery.epilogue.program import OPS, Op, register
-from gemmery.epilogue.trace import Traced
+from gemmery.epilogue.recording import Traced
+from gemmery.epilogue.trace import dynamo_is_tracing
 from gemmery.errors import ConfigError
 
 
@@ -47,9 +48,14 @@ def _function(key: str) -> Callable[..., Any]:
         if len(values) != arity:
             raise ConfigError(f"{name} takes {arity} value(s), not {len(values)}")
         for value in values:
-            if isinstance(value, Traced):
-                return value.trace.call(key, *values)
-        return OPS[key].numpy(*values)
+            if type(value) is Traced:
+                return value.recording.call(key, *values)
+        if dynamo_is_tracing():
+            from gemmery.epilogue.dynamo import apply_op
+
+            return apply_op(key, values)
+        result = OPS[key].numpy(*values)
+        return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
 
     apply.__name__ = apply.__qualname__ = name
     return apply
@@ -62,6 +68,10 @@ def _erf(x: Any) -> Any:
 def _sigmoid(x: Any) -> Any:
     with np.errstate(over="ignore"):
         return 1 / (1 + np.exp(-x))
+
+
+def _selecting(name: str, arity: int, cuda: str, numpy: Callable[..., Any], derivative: Callable[..., Any]) -> str:
+    return register(Op(name, arity, cuda, numpy, derivative, selects=True, integer=cuda))
 
 
 def _shares(first_wins: Any, tie: Any) -> tuple[Any, Any]:
@@ -86,29 +96,20 @@ sqrt: _Function = define("sqrt", cuda="sqrt(x)", numpy=np.sqrt, derivative=lambd
 tanh: _Function = define("tanh", cuda="tanh(x)", numpy=np.tanh, derivative=lambda x: 1 - tanh(x) * tanh(x))
 erf = define("erf", cuda="erf(x)", numpy=_erf, derivative=lambda x: 2 / math.sqrt(math.pi) * exp(-x * x))
 
-minimum = define(
-    "minimum",
-    cuda="x < y || x != x ? x : y",
-    numpy=np.minimum,
-    derivative=lambda x, y: _shares(x < y, x == y),
-    selects=True,
-)
-maximum = define(
-    "maximum",
-    cuda="x > y || x != x ? x : y",
-    numpy=np.maximum,
-    derivative=lambda x, y: _shares(x > y, x == y),
-    selects=True,
-)
-where = define(
-    "where",
-    cuda="x != 0 ? y : z",
-    numpy=lambda condition, x, y: np.where(condition != 0, x, y),
-    derivative=lambda condition, x, y: (None, condition != 0, condition == 0),
-    selects=True,
+_LESSER, _GREATER = "x < y || x != x ? x : y", "x > y || x != x ? x : y"
+MINIMUM = _selecting("minimum", 2, _LESSER, np.minimum, lambda x, y: _shares(x < y, x == y))
+MAXIMUM = _selecting("maximum", 2, _GREATER, np.maximum, lambda x, y: _shares(x > y, x == y))
+# clamp's two halves give x all of the gradient at a bound. Tuning files know them by the names above.
+AT_MOST = _selecting("minimum", 2, _LESSER, np.minimum, lambda x, y: (x <= y, x > y))
+AT_LEAST = _selecting("maximum", 2, _GREATER, np.maximum, lambda x, y: (x >= y, x < y))
+minimum, maximum, _at_most, _at_least = map(_function, (MINIMUM, MAXIMUM, AT_MOST, AT_LEAST))
+where = _function(
+    _selecting(
+        "where", 3, "x != 0 ? y : z", lambda x, y, z: np.where(x != 0, y, z), lambda x, y, z: (None, x != 0, x == 0)
+    )
 )
 
-relu = define("relu", cuda="x < 0 ? 0 : x", numpy=lambda x: np.maximum(x, 0), derivative=lambda x: x > 0, selects=True)
+relu = _function(_selecting("relu", 1, "x < 0 ? 0 : x", lambda x: np.maximum(x, 0), lambda x: x > 0))
 sigmoid: _Function = define(
     "sigmoid",
     cuda="quick_reciprocal(1 + quick_exp(-x))",
@@ -136,9 +137,11 @@ gelu_tanh = define(
 
 BUILT_IN = frozenset(OPS)
 """The keys of the ops whose derivatives never change. A user's may follow a closure."""
+BOUNDED = frozenset(key for key, op in OPS.items() if op.name not in ("*", "/", "%", "**", "exp", "log", "sqrt"))
+"""Those whose derivatives are of the order of 1, wherever their results still change."""
 
 
 def clamp(x: Any, low: Any, high: Any) -> Any:
     """Limits x to [low, high]. A bound of None does not apply."""
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
+    x = x if low is None else _at_least(x, low)
+    return x if high is None else _at_most(x, high)

@@ -6,11 +6,13 @@ from typing import Any
 
 from gemmery.api import execute
 from gemmery.call import Call
-from gemmery.epilogue.trace import NUMBER_TYPES
+from gemmery.epilogue.recording import NUMBER_TYPES
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.frameworks import is_column_major
 from gemmery.operands import Scaled
+from gemmery.problem.dtypes import I8, dtype_of
 from gemmery.problem.form import Form, OperandForm
+from gemmery.problem.quantization import TARGET_TYPES
 
 
 def quantize(
@@ -20,16 +22,17 @@ def quantize(
 
     `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
     Without it, all of x shares one. A scale maps its block's largest finite magnitude to the type's
-    largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an f32 array of any
-    grain, is used as it is, and values past the type's range saturate.
+    largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an array of any
+    grain, is used as it is, and values past the type's range saturate. int8 cannot hold NaN, so a
+    block that has one gets a NaN scale.
     """
     if block is not None and scale is not None:
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
     if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
         raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
     is_number = isinstance(scale, NUMBER_TYPES)
-    if is_number and not 0 < abs(scale) < float("inf"):
-        raise ConfigError(f"scale must be finite and not 0, not {scale}")
+    if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
+        raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         turned = Scaled(x, scale).mT
@@ -38,7 +41,9 @@ def quantize(
         "quantize",
         (OperandForm(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
         numbers=1,
-        out_dtypes=(dtype, "float32") if scale is None else (dtype,),
+        out_dtypes=(dtype, "float32")
+        if scale is None or dtype_of(dtype, "quantize's dtype", TARGET_TYPES) is I8
+        else (dtype,),
         block=block and tuple(block),
     )
     values, *found = execute(Call(form, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))

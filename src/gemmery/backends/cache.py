@@ -57,9 +57,18 @@ def cache_directory() -> Path:
     return Path(os.path.expanduser(os.environ.get("GEMMERY_CACHE_DIR") or os.path.join(home, "gemmery")))
 
 
+def _key(source: str, compiler: str) -> str:
+    return hashlib.sha256(f"{compiler}\0{source}".encode()).hexdigest()[:32]
+
+
+def holds(source: str, compiler: str) -> bool:
+    key = _key(source, compiler)
+    return key in _binaries or _read(_kernels() / f"{key}.bin")[0] is not None
+
+
 def binary_of(source: str, compiler: str, compile_source: Callable[[str], bytes]) -> bytes:
     """`compiler` names the compiler, its version, its options and the architecture."""
-    key = hashlib.sha256(f"{compiler}\0{source}".encode()).hexdigest()[:32]
+    key = _key(source, compiler)
     path, outcome = _kernels() / f"{key}.bin", "memory_hits"
     binary = _binaries.get(key)
     if binary is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from gemmery.epilogue.program import INPUT, NUMBER, OPS, Program
 from gemmery.errors import ConfigError
 from gemmery.planning.config import Config
 from gemmery.problem.build import Job
+from gemmery.problem.dtypes import I8
+from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.form import ALPHA
 from gemmery.problem.problem import SCALE_BLOCK, Kind, Operand, Problem
 from gemmery.problem.quantization import Quantization
@@ -21,9 +24,12 @@ from gemmery.problem.view import View
 
 Array = NDArray[Any]
 _ALL = slice(None)
+MODERATE_EXPONENT = 48
+"""With larger or smaller block scales, scaled values or their products could leave the range of f32."""
 _SCALED_SUM = Program(((INPUT, (0,)), (NUMBER, (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
 
 
+@dataclass(frozen=True)
 class CpuBackend:
     def prepare(self, job: Job, config: Config | None) -> CpuExecutable:
         if config is not None or job.form.batch_invariant:
@@ -52,54 +58,71 @@ class CpuExecutable:
 
 
 def _quantize(job: Quantization, addresses: list[int], number: float) -> None:
-    x = job.source.as_numpy(addresses[job.source.buffer]).astype(np.float32)
-    scale: Any = np.float32(number)
-    if job.scale:
-        scales = job.scale.as_numpy(addresses[job.scale.buffer])
+    x = job.source.as_numpy(addresses[job.source.buffer]).astype(job.compute.numpy)
+    scale: Any = job.given_scale.as_numpy(addresses[job.given_scale.buffer]) if job.given_scale else np.float32(number)
+    if job.new_scale:
         if not job.given:
-            largest = np.where(np.isfinite(x), np.abs(x), 0)
-            if job.whole or not x.size:
-                largest = largest.max(initial=0)
-            else:
-                for axis, side in zip((-2, -1), job.block, strict=True):
-                    largest = np.maximum.reduceat(largest, np.arange(0, x.shape[axis], side), axis=axis)
-            ratio = largest / np.float32(job.values.dtype.largest)
-            scales[...] = np.where(largest == 0, 1, np.maximum(ratio, np.finfo(np.float32).tiny))
-        scale = scales[..., np.arange(x.shape[-2]) // job.block[0], :][..., np.arange(x.shape[-1]) // job.block[1]]
-    job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(x / scale, job.values.dtype)
+            largest = _block_maxima(job, np.where(np.isfinite(x), np.abs(x), 0))
+            ratio = (largest / x.dtype.type(job.values.dtype.largest)).astype(np.float32)
+            scale = np.where(largest == 0, 1, np.maximum(ratio, np.finfo(np.float32).tiny))
+        if job.values.dtype is I8:
+            scale = np.where(_block_maxima(job, np.isnan(x) if job.given else ~np.isfinite(x)), np.nan, scale)
+        written = job.new_scale.as_numpy(addresses[job.new_scale.buffer])
+        written[...] = scale
+        scale = written
+    if scale.ndim:
+        scale = scale[..., np.arange(x.shape[-2]) // job.block[0], :][..., np.arange(x.shape[-1]) // job.block[1]]
+    largest = np.finfo(x.dtype).max
+    quotient = np.where(np.isfinite(x), np.clip(x / scale, -largest, largest), x / scale)
+    job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(quotient, job.values.dtype)
+
+
+def _block_maxima(job: Quantization, values: Array) -> Any:
+    if job.whole or not values.size:
+        return values.max(initial=0)
+    for axis, side in zip((-2, -1), job.block, strict=True):
+        values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis=axis)
+    return values
 
 
 class _Product:
     def __init__(self, problem: Problem, addresses: list[int], numbers: list[float]) -> None:
         self.problem, self.addresses, self.compute = problem, addresses, problem.compute.numpy
-        self.numbers = np.array(numbers).astype(self.compute)
+        self.numbers = np.array(numbers)
 
     def array(self, view: View) -> Array:
         return view.as_numpy(self.addresses[view.buffer])
 
-    def widened(self, array: Array) -> Array:
-        """In the compute type, without repeating what is broadcast."""
-        if array.dtype == self.compute:
+    def widened(self, array: Array, dtype: np.dtype[Any]) -> Array:
+        """Converts without repeating what is broadcast."""
+        if array.dtype == dtype:
             return array
         once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return np.broadcast_to(once.astype(self.compute), array.shape)
+        return np.broadcast_to(once.astype(dtype), array.shape)
 
-    def evaluate(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        return program.run(
-            inputs.__getitem__,
-            self.numbers.__getitem__,
-            lambda op, values: np.asarray(OPS[op].numpy(*values), self.compute),
-        )
+    def evaluate(self, program: Program, types: EpilogueTypes, inputs: Sequence[Any]) -> list[Any]:
+        values: list[Any] = []
+        for (what, operands), taken, stored in zip(program.steps, types.operands, types.values, strict=True):
+            if what in OPS:
+                found = OPS[what].numpy(*(self.widened(values[each], taken.numpy) for each in operands))
+            else:
+                found = (inputs if what == INPUT else self.numbers)[operands[0]]
+            values.append(self.widened(np.asarray(found), stored.numpy))
+        return [self.widened(values[result], types.results.numpy) for result in program.results]
 
     def operand(self, operand: Operand, batch: Any, rows: slice, ks: slice) -> Array:
-        values = self.widened(self.array(operand.view)[batch, rows, ks])
+        values = self.widened(self.array(operand.view)[batch, rows, ks], self.compute)
         if operand.function:
-            (mapped,) = self.evaluate(operand.function, [values])
-            values = self.widened(round_to(np.broadcast_to(mapped, values.shape), operand.view.dtype))
+            types = epilogue_types(operand.function, self.problem.compute, 1, (), ())
+            (mapped,) = self.evaluate(operand.function, types, [values])
+            values = self.widened(round_to(np.broadcast_to(mapped, values.shape), operand.view.dtype), self.compute)
         if operand.scale:
             scale, (extent, k) = self.array(operand.scale)[batch], operand.view.shape[-2:]
             down = np.minimum(np.arange(extent)[rows] // operand.grain, scale.shape[-2] - 1)
             across = np.minimum(np.arange(k)[ks] // SCALE_BLOCK, scale.shape[-1] - 1)
+            scale = scale.astype(np.float32)
+            if (np.abs(np.frexp(scale)[1]) > MODERATE_EXPONENT).any():
+                scale = scale.astype(np.float64)
             values = values * scale[..., down, :][..., across]
         return values
 
@@ -130,10 +153,10 @@ class _Product:
                 np.matmul(a, bs[0], out=outs[0])
                 continue
             args = [
-                self.compute.type(0) if index in problem.unread_args else self.widened(self.array(arg)[batch, rows, :])
+                0 if index in problem.unread_args else self.array(arg)[batch, rows, :]
                 for index, arg in enumerate(problem.args)
             ]
-            results = self.evaluate(problem.program, [*(a @ b for b in bs), *args])
+            results = self.evaluate(problem.program, problem.epilogue_types, [*(a @ b for b in bs), *args])
             # An output may be an argument too, and another result may still be a view of that argument.
             rounded = [
                 np.array(round_to(np.asarray(result), view.dtype), copy=len(outs) > 1 or None)

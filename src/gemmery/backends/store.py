@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmery.backends.cache import cache_directory, write_atomically
-from gemmery.epilogue.program import Program
+from gemmery.epilogue.program import INTEGER, NUMBER, Program
 from gemmery.errors import ConfigError
 from gemmery.planning.config import Config
 from gemmery.problem.build import Job, Member
@@ -105,4 +105,5 @@ def _arrays(member: Member) -> list[str]:
 
 def _steps(program: Program | None) -> str:
     """An op goes by its name alone, whatever its CUDA form."""
-    return " ".join(f"{what.partition(':')[0]}{list(operands)}" for what, operands in program.steps) if program else ""
+    steps = [(NUMBER if what == INTEGER else what, operands) for what, operands in program.steps] if program else []
+    return " ".join(f"{what.partition(':')[0]}{list(operands)}" for what, operands in steps)

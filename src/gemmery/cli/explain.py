@@ -82,7 +82,10 @@ def _print_reasons(choice: Choice, ranked: list[Choice]) -> None:
         )
         for each in shown
     ]
-    print_table((f"why: lowest estimates of {len(ranked)} candidates", "µs at an H100's rates, less packing"), rows)
+    print_table(
+        (f"why: lowest estimates of {len(ranked)} candidates", "µs at an H100's rates with any packing and reduction"),
+        rows,
+    )
     if shown[0] is not choice:
         console.print("The faster ones are not among the twelve kernels that serve every M. gemmery tune tries them.")
 

@@ -10,7 +10,8 @@ from gemmery.planning.instructions import Fragment
 from gemmery.planning.multistage import MultistageKernel
 from gemmery.planning.shared_tile import SharedTile, ThreadCopy
 from gemmery.planning.traits import Load
-from gemmery.problem.dtypes import F32, F64, I32, DType
+from gemmery.problem.dtypes import F32, F64, I32, DType, compute_type
+from gemmery.problem.epilogue_types import epilogue_types
 from gemmery.problem.view import WIDEST_ACCESS
 
 
@@ -24,7 +25,10 @@ def operand_struct(
     methods: tuple[str, ...] = (),
 ) -> str:
     """What kernels/mainloops/copy.cuh needs, and `more`."""
-    statements, result = functions.body(load.function, "x") if load.function else ("", "x")
+    statements, result = "", "x"
+    if load.function:
+        types = epilogue_types(load.function, compute_type(load.source), 1, (), ())
+        statements, result = functions.body(load.function, types, "x")
     result = f"round_to_tf32({result})" if copy.rounds_to_tf32 else result
     definitions: Definitions = {
         "Source": load.source,
@@ -43,9 +47,10 @@ def operand_struct(
         "ASYNC": copy.asynchronous,
         "MAPPED": result != "x",
         "SCALE_GRAIN": load.grain,
+        "Scale": load.scale,
         **(more or {}),
     }
-    mapping = f"static DEVICE Compute map(const Compute* numbers, Compute x) {{\n{statements}  return {result};\n}}"
+    mapping = f"static DEVICE Compute map(const Number* numbers, Compute x) {{\n{statements}  return {result};\n}}"
     return define_struct(f"struct {name}", definitions, (mapping,) * (result != "x") + methods)
 
 

@@ -59,13 +59,16 @@ def _source(
     )
     parts = ["work.cuh", "schedulers/order.cuh", "mainloops/copy.cuh", "pack.cuh"]
     return Source.assemble(
-        "gemmery_pack", params, [define({**constants, "Compute": compute}), functions.ops(), operand], parts
+        "gemmery_pack",
+        params,
+        [define({**constants, "Compute": compute, "Number": compute}), functions.ops(), operand],
+        parts,
     )
 
 
 def pack_launch(pack: Pack, problem: Problem, arch: int) -> Launch:
     source_view, target = pack.source.view, pack.target
-    load = replace(Load.of([pack.source], F32 if pack.pieces else target.dtype), grain=0)
+    load = replace(Load.of([pack.source], F32 if pack.pieces else target.dtype), grain=0, scale=F32)
     tile = _tile(load, target.inner_axis == -1)
     *batch, rows, k = source_view.shape
     batch = [extent if stride else 1 for extent, stride in zip(batch, target.strides, strict=False)]

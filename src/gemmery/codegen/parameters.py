@@ -80,7 +80,7 @@ def params_struct(traits: Traits, with_maps: bool) -> Struct:
         partials="u64",
         promote_from="int",
         prefetch="int",
-        numbers=(traits.compute.cuda, traits.numbers),
+        numbers=(traits.epilogue_types.numbers.cuda, traits.numbers),
         **SCHEDULER_FIELDS[traits.scheduler],
     )
 

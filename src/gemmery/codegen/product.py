@@ -58,6 +58,7 @@ def _tiling(kernel: Kernel) -> Definitions:
         "PRODUCTS": traits.products,
         "Sum": traits.sum,
         "Compute": traits.compute,
+        "Number": traits.epilogue_types.numbers,
     }
 
 

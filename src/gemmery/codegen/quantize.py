@@ -11,7 +11,7 @@ from gemmery.codegen.parameters import grid_struct, grid_values, matrix_values, 
 from gemmery.codegen.schema import Struct
 from gemmery.codegen.source import Source, define
 from gemmery.errors import ShapeError
-from gemmery.problem.dtypes import DType
+from gemmery.problem.dtypes import F32, DType, compute_type
 from gemmery.problem.problem import MAX_EXTENT
 from gemmery.problem.quantization import Quantization
 
@@ -23,10 +23,13 @@ STRIPS = 1024
 
 
 @lru_cache(maxsize=256)
-def _source(source: DType, target: DType, vector: int, team: int, batch_rank: int, step: str) -> Source:
+def _source(
+    source: DType, target: DType, given: DType | None, vector: int, team: int, batch_rank: int, step: str
+) -> Source:
     constants = {
         **dict.fromkeys(("TILE_M", "TILE_N", "TILE_K", "CLUSTER_M", "CLUSTER_N", "K_ALIGNMENT"), 1),
-        **{name: name == step for name in ("GIVEN", "MEASURES", "COMBINES")},
+        **{name: name == step for name in ("ONLY_ROUNDS", "MEASURES", "COMBINES")},
+        "GIVEN": given is not None,
         "THREADS": THREADS,
         "RESIDENT_BLOCKS": 4,
         "BATCH_RANK": batch_rank,
@@ -37,13 +40,15 @@ def _source(source: DType, target: DType, vector: int, team: int, batch_rank: in
     sizes = dict.fromkeys(("rows", "columns", "lanes_across", "span"), "int")
     params = Struct(
         "Params",
-        problem=problem_struct(batch_rank, 1, 1),
+        problem=problem_struct(batch_rank, 1, 2),
         grid=grid_struct(batch_rank),
         maxima="u64",
         **sizes,
         numbers=("float", 1),
     )
-    generated = define({**constants, "Source": source, "Target": target})
+    generated = define(
+        {**constants, "Source": source, "Target": target, "Given": given or F32, "Compute": compute_type(source)}
+    )
     return Source.assemble(
         "gemmery_quantize", params, [generated], ["work.cuh", "schedulers/order.cuh", "quantize.cuh"]
     )
@@ -62,12 +67,12 @@ def lower_quantization(schedule: Schedule, job: Quantization) -> None:
         raise ShapeError(f"x has more than {MAX_EXTENT:,} blocks, which is the limit: quantise it in parts")
     team = WARP if rows * columns <= WARP_REGION else THREADS
     vector = math.gcd(job.source.vector(-1), n, columns, 4 if team == WARP else 8)
-    scale = job.scale and matrix_values(job.scale)
+    given = job.given_scale.dtype if job.given_scale else F32 if job.given else None
     values = {
         "problem": {
             "a": matrix_values(job.source),
             "b": [matrix_values(job.values)],
-            "arrays": [scale],
+            "arrays": [scale and matrix_values(scale) for scale in (job.new_scale, job.given_scale)],
             "m": m,
             "n": n,
         },
@@ -77,10 +82,10 @@ def lower_quantization(schedule: Schedule, job: Quantization) -> None:
         "lanes_across": min(team, 1 << (columns // vector - 1).bit_length()),
         "span": grid["tiles"] // (1 if job.whole else matrices),
     }
-    steps = ["GIVEN"] if job.given else ["MEASURES", "COMBINES"] if in_strips else ["ALONE"]
+    steps = ["ONLY_ROUNDS"] if not job.new_scale else ["MEASURES", "COMBINES"] if in_strips else ["ALONE"]
     if len(steps) > 1:
         values["maxima"] = schedule.reserve(4 * grid["tiles"])
     for step in steps:
-        source = _source(job.source.dtype, job.values.dtype, vector, team, len(batch), step)
+        source = _source(job.source.dtype, job.values.dtype, given, vector, team, len(batch), step)
         blocks = ceil_div(grid["tiles"] * team, THREADS)
         schedule.launches.append(Launch(source, source.params.pack(values), blocks, THREADS, 4 * THREADS // WARP))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,6 +25,10 @@ class Op:
     """From traced values to the partial derivative, or a tuple of one for each. None in it stands for 0."""
     selects: bool = False
     """Whether a partial derivative of 0 blocks any gradient, even one that is infinite or NaN."""
+    integer: str | None = None
+    """The expression for int64 operands, if it has an exact one. Other ops take them as doubles."""
+    logical: bool = False
+    """Whether the result is 1 or 0."""
 
 
 OPS: dict[str, Op] = {}
@@ -42,10 +46,10 @@ def register(op: Op) -> str:
     return key
 
 
-INPUT, NUMBER = "input", "number"
+INPUT, NUMBER, INTEGER = "input", "number", "integer"
 
 Step = tuple[str, tuple[int, ...]]
-"""The nth INPUT, the nth run-time NUMBER, or an op's key and the earlier steps that it takes."""
+"""The nth INPUT, the nth run-time NUMBER or INTEGER, or an op's key and the earlier steps that it takes."""
 
 
 class Program(NamedTuple):
@@ -54,29 +58,20 @@ class Program(NamedTuple):
     steps: tuple[Step, ...]
     results: tuple[int, ...]
 
-    def values(
-        self,
-        input_at: Callable[[int], Value],
-        number_at: Callable[[int], Value],
-        apply: Callable[[str, Sequence[Value]], Value],
-    ) -> list[Value]:
-        """Of every step."""
+    def values(self, leaf: Callable[[str, int], Value], apply: Callable[[str, Sequence[Value]], Value]) -> list[Value]:
+        """Of every step. `leaf` gives those of the inputs and the numbers."""
         values: list[Value] = []
         for what, operands in self.steps:
-            if what in OPS:
-                values.append(apply(what, [values[operand] for operand in operands]))
-            else:
-                values.append({INPUT: input_at, NUMBER: number_at}[what](operands[0]))
+            values.append(apply(what, [values[each] for each in operands]) if what in OPS else leaf(what, operands[0]))
         return values
 
-    def run(
-        self,
-        input_at: Callable[[int], Value],
-        number_at: Callable[[int], Value],
-        apply: Callable[[str, Sequence[Value]], Value],
-    ) -> list[Value]:
-        values = self.values(input_at, number_at, apply)
+    def run(self, leaf: Callable[[str, int], Value], apply: Callable[[str, Sequence[Value]], Value]) -> list[Value]:
+        values = self.values(leaf, apply)
         return [values[result] for result in self.results]
+
+    def reached_from(self, inputs: Container[int]) -> list[bool]:
+        """For each step, whether it depends on one of these inputs."""
+        return self.values(lambda what, index: what == INPUT and index in inputs, lambda _, operands: any(operands))
 
     def pruned(self) -> Program:
         """Without the steps that no result needs."""
@@ -104,11 +99,8 @@ class Recorder:
     def apply(self, what: str, operands: Sequence[int]) -> int:
         return self._steps.setdefault((what, tuple(operands)), len(self._steps))
 
-    def input(self, index: int) -> int:
-        return self.apply(INPUT, (index,))
-
-    def number(self, index: int) -> int:
-        return self.apply(NUMBER, (index,))
+    def leaf(self, what: str, index: int) -> int:
+        return self.apply(what, (index,))
 
     def program(self, results: Sequence[int]) -> Program:
         return Program(tuple(self._steps), tuple(results))

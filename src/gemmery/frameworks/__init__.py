@@ -33,13 +33,14 @@ def pytorch_is_watching(array: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(array, torch.Tensor):
         return False
-    state = torch._C
-    return bool(
-        torch.compiler.is_dynamo_compiling()
-        or state._is_any_autocast_enabled()
-        or state._len_torch_dispatch_stack()
-        or state._is_tracing()
-    )
+    from gemmery.frameworks import torch_internals
+
+    return torch_internals.is_traced() or torch_internals.any_autocast()
+
+
+def pytorch_is_tracing(array: object) -> bool:
+    """Likewise, but not for autocast alone."""
+    return pytorch_is_watching(array) and import_module(f"{__name__}.torch_internals").is_traced()
 
 
 def are_eager_tensors(a: object, b: object) -> bool:

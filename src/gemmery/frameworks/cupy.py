@@ -2,30 +2,31 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import cupy
 
 from gemmery.errors import DTypeError
+from gemmery.frameworks import cupy_graphs
 from gemmery.frameworks.base import Allocator, Framework, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import DType
 
 
-def _keep_for_a_graph(array: Any, operand: Any) -> None:
-    """CuPy's pool knows nothing of graphs, and would hand out a workspace that every replay still writes.
-
-    A graph is of no use once its operand is freed, so the memory is held for that long.
-    """
-    stream = cupy.cuda.get_current_stream()
+def _keep_for_a_graph(arrays: list[Any]) -> None:
+    stream = cupy.cuda.get_current_stream(arrays[0].data.device_id)
     if stream.ptr and stream.is_capturing():
-        weakref.finalize(operand if operand.base is None else operand.base, [array.data].clear)
+        cupy_graphs.keep(stream.ptr, arrays)
+    elif cupy_graphs.captures:
+        cupy_graphs.release_finished()
 
 
 class CuPyAdapter:
     name = "CuPy"
     strides_in_bytes = True
+
+    def __reduce__(self) -> str:
+        return "ADAPTER"
 
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         layouts: list[Layout] = []
@@ -36,6 +37,7 @@ class CuPyAdapter:
             memory = array.data
             addresses.append(memory.ptr)
             layouts.append(layout_of(array.dtype, array.shape, array.strides, memory.ptr & 15, memory.device_id))
+        _keep_for_a_graph(arrays)
         return layouts, addresses
 
     def gpu_index(self, device: Any) -> int | None:
@@ -53,7 +55,7 @@ class CuPyAdapter:
                     raise DTypeError(
                         f"CuPy cannot make an array of {dtype} ({error}): choose another out_dtype"
                     ) from error
-                _keep_for_a_graph(array, like)
+                _keep_for_a_graph([array])
             return array, array.data.ptr
 
         return allocate

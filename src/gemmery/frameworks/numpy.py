@@ -19,6 +19,9 @@ class NumPyAdapter:
     name = "NumPy"
     strides_in_bytes = True
 
+    def __reduce__(self) -> str:
+        return "ADAPTER"
+
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         layouts: list[Layout] = []
         addresses = []

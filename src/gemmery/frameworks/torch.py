@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._C._dynamo.guards import TensorGuards
 from torch.autograd import forward_ad
 
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
+from gemmery.frameworks import torch_internals
 from gemmery.frameworks.base import Allocator, Framework, IndirectError, Layout, Piece, layout_of, refuse_foreign
 from gemmery.problem.dtypes import ALL_TYPES, DType
 from gemmery.problem.view import packed_strides
@@ -23,10 +23,13 @@ class TorchAdapter:
     name = "PyTorch"
     strides_in_bytes = False
 
+    def __reduce__(self) -> str:
+        return "ADAPTER"
+
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         layouts: list[Layout] = []
         addresses: list[int] = []
-        forward_mode = forward_ad._current_level >= 0
+        forward_mode = torch_internals.forward_mode_may_be_on()
         try:
             for tensor in arrays:
                 if type(tensor) not in PLAIN or tensor.requires_grad or forward_mode or tensor.is_neg():
@@ -66,8 +69,7 @@ class TorchAdapter:
         return int(device.index)
 
     def stream(self, gpu_index: int) -> int:
-        stream: int = torch._C._cuda_getCurrentRawStream(gpu_index)
-        return stream
+        return torch_internals.current_stream(gpu_index)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
         strides, wanted = packed_strides(shape), DTYPES[dtype]
@@ -92,23 +94,19 @@ class TorchAdapter:
         out.copy_(values)
 
     def written(self, outs: list[Any]) -> None:
-        torch._C._increment_version(outs)
+        torch_internals.increment_version(outs)
 
 
 def recogniser(tensors: list[Any]) -> Callable[..., list[int] | None] | None:
-    """A function that gives the addresses of tensors like these, and None for any others.
-
-    PyTorch's guard compares class, type, device, shape, strides, requires_grad, and the dispatch keys, which
-    cover lazy negation, autocast, tracing and every mode. It holds no tensor.
-    """
-    if any(tensor.is_neg() for tensor in tensors):
+    """A function that gives the addresses of tensors like these, and None for any others."""
+    alike = torch_internals.tensor_guard(tensors)
+    if alike is None or any(tensor.is_neg() for tensor in tensors):
         return None
-    alike = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
     has_gradient, address_of = any(tensor.requires_grad for tensor in tensors), torch.Tensor.data_ptr
     count = len(tensors)
 
     def addresses_of(*given: Any) -> list[int] | None:
-        if forward_ad._current_level >= 0 or (has_gradient and torch.is_grad_enabled()):
+        if torch_internals.forward_mode_may_be_on() or (has_gradient and torch.is_grad_enabled()):
             return None
         return [*map(address_of, given)] if len(given) == count and alike(*given) else None
 
@@ -119,7 +117,7 @@ def _without_memory(tensor: Any, is_output: bool) -> Any:
     """Autograd passes some gradients on as tensors of zeros that have no storage."""
     if tensor.is_meta:
         raise DeviceError("tensors on meta are not supported: move them to an NVIDIA GPU or to the CPU")
-    if is_output or not tensor._is_zerotensor():
+    if is_output or not torch_internals.is_zero_tensor(tensor):
         raise DTypeError("a tensor has no memory: its storage was freed, or torch.func has wrapped it")
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 

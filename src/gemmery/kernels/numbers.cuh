@@ -45,6 +45,8 @@ template <class T> constexpr bool IS_INTEGER = SAME<T, i8> || SAME<T, int> || SA
 template <class T> constexpr bool IS_BUILT_IN = IS_INTEGER<T> || SAME<T, float> || SAME<T, double>;
 
 DEVICE float not_a_number() { return bit_cast<float>(0x7fffffffu); }
+// What marks a result as invalid: NaN, or the least value of an integer type, which this rounds to.
+template <class T> DEVICE float invalid() { return IS_INTEGER<T> ? bit_cast<float>(0xff800000u) : not_a_number(); }
 
 // Rounds toward the odd neighbour, so that rounding again to a narrower type counts as one rounding.
 DEVICE float round_to_odd(float value) { return value; }
@@ -70,7 +72,7 @@ template <class To, class From> DEVICE To convert(From value) {
     return convert<To>(bit_cast<float>(u32(value.bits) << 16));
   } else if constexpr (!IS_BUILT_IN<From>) {
     return convert<To>(value.decode());
-  } else if constexpr (SAME<To, float> || SAME<To, double> || (SAME<To, int> && SAME<From, i8>)) {
+  } else if constexpr (SAME<To, float> || SAME<To, double> || (IS_INTEGER<To> && IS_INTEGER<From> && sizeof(To) > sizeof(From))) {
     return To(value);
   } else if constexpr (IS_INTEGER<From>) {
     return convert<To>(double(value));

@@ -253,6 +253,8 @@ template <class D, class A> DEVICE void wgmma(D& d, const A& a, u64 b, u32 accum
                : MMA_INPUTS);
 }
 #endif
+// Before 12.9, ptxas serialises every wgmma whose accumulators start undefined (C7515), though it ignores them.
+constexpr bool NEEDS_DEFINED_ACCUMULATORS = __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1209;
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING> DEVICE void wgmma_wait() {

@@ -4,17 +4,25 @@
 // magnitude and then reads the region again, from cache, to write it. One scale for a whole matrix
 // takes two launches instead: one leaves the maxima of its regions, and the next combines each `span`.
 //
-// `problem.a` is the source, `problem.b[0]` the target, and `problem.arrays[0]` has the scales.
+// `problem.a` is the source, `problem.b[0]` the target, `problem.arrays[0]` takes new scales, and
+// `problem.arrays[1]` has any GIVEN ones.
 
-DEVICE float team_maximum(float value) {
+constexpr float LEAST_NORMAL = 1.17549435e-38f;
+constexpr Compute MAX_FINITE = sizeof(Compute) == 4 ? 3.4028234663852886e38 : 1.7976931348623157e308;
+
+// int8 cannot hold NaN or infinity, so they spoil the region's scale. Under a given scale, infinity saturates.
+DEVICE bool spoils(Compute value) { return IS_INTEGER<Target> && (GIVEN ? value != value : !(fabs(value) <= MAX_FINITE)); }
+
+// Scales are never negative, so their bits are in their order, and NaN is above all.
+DEVICE u32 team_maximum(u32 value) {
 #pragma unroll
   for (u32 distance = 1; distance < WARP; distance *= 2)
-    value = most(value, bit_cast<float>(ptx::shuffle(bit_cast<u32>(value), lane() ^ distance)));
+    value = most(value, ptx::shuffle(value, lane() ^ distance));
   if constexpr (TEAM > WARP) {
     if (lane() == 0) ptx::store_shared(ptx::shared_base() + ptx::thread() / WARP * 4, value);
     ptx::sync_block();
 #pragma unroll
-    for (int i = 0; i < TEAM / WARP; ++i) value = most(value, ptx::load_shared<float>(ptx::shared_base() + i * 4));
+    for (int i = 0; i < TEAM / WARP; ++i) value = most(value, ptx::load_shared<u32>(ptx::shared_base() + i * 4));
   }
   return value;
 }
@@ -33,38 +41,47 @@ KERNEL(Params) {
 #pragma unroll 2
       for (u32 run = member % across; run < runs; run += across) {
         const u64 source = address_of(problem.a, work.batch, top + row, left + run * VECTOR);
-        visit(convert_all<float>(ptx::load_global<Vector<Source, VECTOR>>(source)), top + row, left + run * VECTOR);
+        visit(convert_all<Compute>(ptx::load_global<Vector<Source, VECTOR>>(source)), top + row, left + run * VECTOR);
       }
   };
-  const u64 scale_address = address_of(problem.arrays[0], work.batch, work.m, work.n);
   ptx::await_previous_kernel();
 
   float scale = params.numbers[0];
-  if constexpr (GIVEN) {
-    if (problem.arrays[0].address) scale = ptx::load_global<float>(scale_address);
-  } else {
-    float largest = 0;
+  if (GIVEN && problem.arrays[1].address)
+    scale = convert<float>(ptx::load_global<Given>(address_of(problem.arrays[1], work.batch, work.m, work.n)));
+  if constexpr (!ONLY_ROUNDS) {
+    u32 bits = 0;
     if constexpr (COMBINES) {
       const u64 maxima = params.maxima + 4 * u64(region - region % params.span);
-      for (int i = member; i < params.span; i += TEAM)
-        largest = most(largest, ptx::load_global<float>(maxima + 4 * u64(i)));
+      for (int i = member; i < params.span; i += TEAM) bits = most(bits, ptx::load_global<u32>(maxima + 4 * u64(i)));
     } else {
-      each_run([&](const Vector<float, VECTOR>& values, int, int) {
+      Compute largest = 0;
+      bool spoiled = false;
+      each_run([&](const Vector<Compute, VECTOR>& values, int, int) {
 #pragma unroll
-        for (float value : values.at) largest = fabsf(value) <= 3.4028234e38f ? most(largest, fabsf(value)) : largest;
+        for (Compute value : values.at) {
+          largest = fabs(value) <= MAX_FINITE ? most<Compute>(largest, fabs(value)) : largest;
+          spoiled |= spoils(value);
+        }
       });
+      bits = bit_cast<u32>(spoiled ? not_a_number() : largest == 0 ? 0 : most<float>(largest / LARGEST, LEAST_NORMAL));
     }
-    largest = team_maximum(largest);
+    const float found = bit_cast<float>(bits = team_maximum(bits));
     if constexpr (MEASURES) {
-      if (member == 0) ptx::store_global(params.maxima + 4 * u64(region), largest);
+      if (member == 0) ptx::store_global(params.maxima + 4 * u64(region), bits);
       return;
     }
-    scale = largest == 0 ? 1 : most(largest / LARGEST, 1.17549435e-38f);
-    if (member == 0 && (!COMBINES || region % params.span == 0)) ptx::store_global(scale_address, scale);
+    scale = GIVEN && found == found ? scale : bits == 0 ? 1 : found;
+    if (member == 0 && (!COMBINES || region % params.span == 0))
+      ptx::store_global(address_of(problem.arrays[0], work.batch, work.m, work.n), scale);
   }
-  each_run([&](Vector<float, VECTOR> values, int row, int column) {
+  each_run([&](Vector<Compute, VECTOR> values, int row, int column) {
 #pragma unroll
-    for (float& value : values.at) value /= scale;
+    for (Compute& value : values.at) {
+      // A finite value must stay finite, to saturate. A scale that was found here cannot make it overflow.
+      const Compute quotient = value / scale;
+      value = GIVEN && fabs(value) <= MAX_FINITE && fabs(quotient) > MAX_FINITE ? copysign(MAX_FINITE, quotient) : quotient;
+    }
     ptx::store_global(address_of(problem.b[0], work.batch, row, column), convert_all<Target>(values));
   });
 }

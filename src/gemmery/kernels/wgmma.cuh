@@ -30,6 +30,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     // Rows outside the matrix are multiplied too. Blocks that skipped them would drift apart along K,
     // and stop sharing their operands in the L2 cache.
     Sums sums;
+    if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) sums = {};
     mainloop.sum(params, work, sums, [&] {
       if (PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.

@@ -6,7 +6,7 @@
 using Batch = Vector<int, BATCH_RANK>;
 
 constexpr int WHOLE = -1;
-enum class Fill { NONE, ZERO, NOT_A_NUMBER };
+enum class Fill { NONE, ZERO, INVALID };
 
 struct Work {
   const Problem* problem;

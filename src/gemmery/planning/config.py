@@ -26,8 +26,8 @@ class Config:
     """The (M, N, K) of one multiply instruction. (1, 1, 1) means SIMT."""
     stages: int | None = None
     """How many K steps of A and B shared memory holds."""
-    cluster: tuple[int, int] | None = None
-    """Blocks along (M, N) that share their loads. wgmma only."""
+    cluster: tuple[int, ...] | None = None
+    """Blocks along (M, N) that share their loads, or (M, N, 1). wgmma only."""
     pingpong: bool | None = None
     """Whether two warpgroups take tiles in turn, rather than sharing each. wgmma only."""
     accumulator: Any = None
@@ -58,6 +58,10 @@ def _normalised(name: str, value: Any) -> Any:
     match name:
         case "tile" | "warps" | "instruction" | "cluster":
             axes = "MN" if name == "cluster" else "MNK"
+            if name == "cluster" and isinstance(value, tuple | list) and len(value) == 3:  # As CUTLASS writes it.
+                if value[2] != 1:
+                    raise ConfigError(f"a cluster does not split K, so its K must be 1, not {value[2]!r}: use split_k")
+                value = value[:2]
             if not isinstance(value, tuple | list) or len(value) != len(axes):
                 raise ConfigError(f"{name} must be a tuple ({', '.join(axes)}), not {value!r}")
             return tuple(

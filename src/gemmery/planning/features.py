@@ -49,9 +49,16 @@ def _of_traits(traits: Traits) -> dict[str, float]:
         "turned": traits.turned_outs,
         "masked_stores": 0 if by_engine else sum(1 / out.vector for out in traits.outs),
         # The length of an op's source stands in for its cost, so that a user's op needs no figure.
-        "epilogue_steps": sum(len(OPS[op].cuda) // 16 + 1 for op, _ in traits.program.steps if op in OPS),
+        "epilogue_steps": sum(len(OPS[op].cuda) // 16 + 1 for op in _steps_of_each_element(traits)),
         "full_arguments": sum(arg.is_full for arg in traits.args),
     }
+
+
+def _steps_of_each_element(traits: Traits) -> list[str]:
+    """The ops that the compiler cannot share along a row or a column."""
+    inputs = [*range(traits.products), *(traits.products + i for i, arg in enumerate(traits.args) if arg.is_full)]
+    steps = zip(traits.program.steps, traits.program.reached_from(inputs), strict=True)
+    return [op for (op, _), reached in steps if reached and op in OPS]
 
 
 def _of_cluster(kernel: Kernel) -> dict[str, float]:

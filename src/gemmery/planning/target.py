@@ -16,14 +16,20 @@ OLDEST = 70
 # The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
 _ARCHITECTURES = {
     70: (96, 80),
+    72: (96, 8),
     75: (64, 40),
     80: (163, 108),
     86: (99, 84),
     87: (163, 16),
+    88: (99, 12),
     89: (99, 128),
     90: (227, 132),
     100: (227, 148),
+    101: (227, 20),
+    103: (227, 148),
+    110: (227, 20),
     120: (99, 170),
+    121: (99, 48),
 }
 
 
@@ -39,11 +45,12 @@ class Target:
         """A GPU that need not be there, from a name such as "sm_90", "sm_90a" or "9.0"."""
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", str(arch).strip().lower())
         number = int(match[1] + match[2]) if match else 0
-        if number not in _ARCHITECTURES:
+        family = [known for known in _ARCHITECTURES if known // 10 == number // 10 and known <= number]
+        if not family:
             raise ConfigError(
                 f"arch must be one of {', '.join(f'sm_{known}' for known in _ARCHITECTURES)}, not {arch!r}"
             )
-        shared, typical = _ARCHITECTURES[number]
+        shared, typical = _ARCHITECTURES[max(family)]
         return Target(number, typical if sms is None else whole_number("sms", sms, 1, ConfigError), shared * KIB)
 
     @property

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from gemmery.epilogue.program import Program
-from gemmery.problem.dtypes import DType, sum_type
+from gemmery.problem.dtypes import F32, DType, sum_type
+from gemmery.problem.epilogue_types import EpilogueTypes
 from gemmery.problem.problem import Kind, Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
 
@@ -49,6 +50,8 @@ class Load:
     vector: int
     function: Program | None = None
     grain: int = 0
+    scale: DType = F32
+    """The type of its block scales."""
 
     @staticmethod
     def of(operands: Sequence[Operand], element: DType, cuts: tuple[int, int] = (0, 0)) -> Load:
@@ -57,7 +60,8 @@ class Load:
         inner = first.view.inner_axis
         vector = math.gcd(*(operand.view.vector(inner) for operand in operands), first.view.shape[inner], cuts[inner])
         contiguous = all(operand.view.is_contiguous(inner) for operand in operands)
-        return Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain)
+        scale = first.scale.dtype if first.scale else F32
+        return Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain, scale)
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,7 @@ class Traits:
     program: Program
     numbers: int
     compute: DType
+    epilogue_types: EpilogueTypes
     sum: DType
     tf32: bool
     promoted: bool
@@ -120,6 +125,7 @@ class Traits:
             program=problem.program,
             numbers=problem.numbers,
             compute=problem.compute,
+            epilogue_types=problem.epilogue_types,
             sum=sum_type(problem.a.view.dtype),
             tf32=problem.precision == "tf32",
             promoted=promoted or any(operand.scale for operand in problem.operands),

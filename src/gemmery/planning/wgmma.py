@@ -187,7 +187,7 @@ class WgmmaKernel(Kernel):
     def spare_registers(self) -> int:
         """The mainloop holds a step's scales. The epilogue holds a piece of each full argument, and of widened sums."""
         sizes = [arg.dtype.size for arg in self.traits.args if arg.is_full]
-        pieces = self.piece * (sum(sizes) + self.traits.compute.size - self.traits.sum.size) // 8
+        pieces = self.piece * (sum(sizes) + self.traits.epilogue_types.results.size - self.traits.sum.size) // 8
         scales = self.traits.block_scaled * (2 * self.m_blocks + self.width // max(4, self.scale_span))
         fragments = self.a_in_registers * self.m_blocks * self.tile[2] // 2
         needed = max(self.sum_registers + scales + fragments, self.m_blocks * self.width // 2 + pieces)
@@ -280,7 +280,7 @@ def candidates(traits: Traits, config: Config, target: Target) -> Sequence[Kerne
     ] or shapes
     # Only the copy engine multicasts. Ragged rows measured slower in clusters of either direction.
     shares = traits.mapped_operands and traits.scheduler != "ragged_rows"
-    clusters = [config.cluster] if config.cluster else CLUSTERS if shares else CLUSTERS[:1]
+    clusters = [(config.cluster[0], config.cluster[1])] if config.cluster else CLUSTERS if shares else CLUSTERS[:1]
 
     def make(shape: tuple[Triple, int, bool]) -> WgmmaKernel:
         tile, groups, pingpong = shape

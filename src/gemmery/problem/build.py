@@ -9,8 +9,8 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from gemmery.arithmetic import ceil_div
-from gemmery.epilogue.operators import ADD, MULTIPLY
-from gemmery.epilogue.program import Program, Recorder
+from gemmery.epilogue.operators import ADD, EXCESS, MODERATED, MULTIPLY
+from gemmery.epilogue.program import INPUT, NUMBER, Program, Recorder
 from gemmery.errors import ConfigError, DTypeError, GemmError, ShapeError
 from gemmery.problem import dtypes
 from gemmery.problem.dtypes import DType, dtype_of
@@ -129,8 +129,8 @@ def build_member(form: Form, views: tuple[View, ...]) -> Member:
         operands.append(Operand(view, operand_form.function, block_scale, grain))
         factors.append(len(args) if factor else None)
         args += [factor] if factor else []
-    if len({operand.grain for operand in operands[1:]}) > 1:
-        raise ShapeError("the Bs have block scales of different grains: quantise them alike")
+    if len({(operand.grain, operand.scale and operand.scale.dtype) for operand in operands[1:]}) > 1:
+        raise ShapeError("the Bs have block scales of different grains or types: quantise them alike")
 
     no_groups = geometry.kind is Kind.RAGGED_ROWS and ends is not None and ends.shape == (0,)
     if form.zero_alpha:
@@ -187,6 +187,7 @@ def _scale_of(name: str, scale: View, values: View, geometry: Geometry) -> tuple
     """A block scale with its grain, or else a factor of the finished sums."""
     role, is_b = f"the scale of {name}", name != "a"
     dtype_of(scale.dtype, role, dtypes.FLOATS)
+    scale = scale.squeezed_if_single(len(values.shape))
     if scale.shape and len(scale.shape) != len(values.shape):
         raise ShapeError(
             f"{role} has shape {scale.shape}, which is ambiguous for values of shape {values.shape}: "
@@ -205,9 +206,10 @@ def _scale_of(name: str, scale: View, values: View, geometry: Geometry) -> tuple
             f"or one for each {SCALE_BLOCK} elements, along each axis, "
             f"or one for each element along {'N' if is_b else 'M'}"
         )
-    if scale.dtype is not dtypes.F32 or dtypes.sum_type(values.dtype) is not dtypes.F32:
+    if scale.dtype not in (dtypes.F32, *dtypes.HALVES) or dtypes.sum_type(values.dtype) is not dtypes.F32:
         raise DTypeError(
-            f"block scales must be float32, on values summed in float32, but {role} is {scale.dtype} on {values.dtype}"
+            "block scales must be float32, bfloat16 or float16, on values summed in float32, "
+            f"but {role} is {scale.dtype} on {values.dtype}"
         )
     return lifted, 1 if rows == extent and rows > 1 else SCALE_BLOCK, None
 
@@ -236,22 +238,33 @@ def _program(form: Form, factors: list[int | None]) -> Program:
     products = len(form.operands) - 1
     record = Recorder()
 
-    def linear(index: int) -> int:
-        value = record.input(index)
-        if index >= products:
+    def scales(operand: int) -> list[int]:
+        factor, number = factors[operand], form.operands[operand].scale_number
+        if factor is not None:
+            return [record.leaf(INPUT, products + factor)]
+        return [] if number is None or form.zero_alpha else [record.leaf(NUMBER, number)]
+
+    def linear(what: str, index: int) -> int:
+        value = record.leaf(what, index)
+        if what != INPUT or index >= products:
             return value
-        for operand in (0, 1 + index):
-            factor, number = factors[operand], form.operands[operand].scale_number
-            if factor is not None:
-                value = record.apply(MULTIPLY, [value, record.input(products + factor)])
-            if number is not None and not form.zero_alpha:
-                value = record.apply(MULTIPLY, [value, record.number(number)])
-        value = record.apply(MULTIPLY, [value, record.number(ALPHA)])
+        of_a, of_b, last = scales(0), scales(1 + index), []
+        for operand, scale in ((0, of_a), (1 + index, of_b)):
+            # An extreme scale could take the value out of range before the other brings it back, and an extreme
+            # number may not fit f32. Their excess is applied last, with alpha, which costs an element nothing.
+            if scale and (factors[operand] is None or (operand == 0 and of_b)):
+                last.append(record.apply(EXCESS, scale))
+                scale = [record.apply(MODERATED, scale)]
+            value = record.apply(MULTIPLY, [value, *scale]) if scale else value
+        alpha = record.leaf(NUMBER, ALPHA)
+        for excess in last:
+            alpha = record.apply(MULTIPLY, [alpha, excess])
+        value = record.apply(MULTIPLY, [value, alpha])
         if form.has_c:
-            c = record.input(products + form.args)
-            value = record.apply(ADD, [value, record.apply(MULTIPLY, [c, record.number(BETA)])])
+            c = record.leaf(INPUT, products + form.args)
+            value = record.apply(ADD, [value, record.apply(MULTIPLY, [c, record.leaf(NUMBER, BETA)])])
         return value
 
     if form.epilogue is None:
-        return record.program([linear(index) for index in range(products)])
-    return record.program(form.epilogue.run(linear, record.number, record.apply)).pruned()
+        return record.program([linear(INPUT, index) for index in range(products)])
+    return record.program(form.epilogue.run(linear, record.apply)).pruned()

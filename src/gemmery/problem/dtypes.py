@@ -33,6 +33,9 @@ class DType:
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dtype_of, (self.name, "a type")
+
 
 F64 = DType("float64", "f64", "double", 8)
 F32 = DType("float32", "f32", "float", 4)

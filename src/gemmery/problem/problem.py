@@ -10,6 +10,7 @@ from enum import Enum
 
 from gemmery.epilogue.program import Program
 from gemmery.problem.dtypes import DType, compute_type
+from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.view import View
 
 SCALE_BLOCK = 128
@@ -83,6 +84,11 @@ class Problem:
     @property
     def compute(self) -> DType:
         return compute_type(self.a.view.dtype)
+
+    @property
+    def epilogue_types(self) -> EpilogueTypes:
+        args, outs = (tuple(view.dtype for view in views) for views in (self.args, self.outs))
+        return epilogue_types(self.program, self.compute, len(self.bs), args, outs)
 
     @property
     def operands(self) -> tuple[Operand, ...]:

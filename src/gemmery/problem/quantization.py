@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from gemmery.arithmetic import ceil_div
 from gemmery.errors import ShapeError
 from gemmery.problem import dtypes
-from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.form import Form
 from gemmery.problem.problem import MAX_BATCH_RANK, MAX_EXTENT, SCALE_BLOCK
 from gemmery.problem.view import View
@@ -21,13 +21,19 @@ class Quantization:
 
     source: View
     values: View
-    scale: View | None
-    """With an entry for each block. None if the scale is the call's first number."""
+    given_scale: View | None
+    """A fixed scale, with an entry for each block. None if there is none, or it is the call's first number."""
+    new_scale: View | None
+    """The scales that are written. int8 has no NaN, so it gets them even from a fixed scale, to hold one."""
     block: tuple[int, int]
     """The rows and columns that share a scale."""
     whole: bool
     """Whether all the matrices share one scale."""
     given: bool
+
+    @property
+    def compute(self) -> DType:
+        return dtypes.compute_type(self.source.dtype)
 
 
 def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
@@ -42,10 +48,10 @@ def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, 
     inputs = views[: 1 + operand.scale_array]
     values = View.packed(len(inputs), dtype_of(form.out_dtypes[0], "quantize's dtype", TARGET_TYPES), x.shape)
     given = operand.is_scaled
-    scale = views[1] if operand.scale_array else None
+    scale = views[1].squeezed_if_single(len(x.shape)) if operand.scale_array else None
     wanted = form.block or (None, None)
     if scale:
-        dtype_of(scale.dtype, "scale", (dtypes.F32,))
+        dtype_of(scale.dtype, "scale", (dtypes.F32, *dtypes.HALVES))
         if scale.shape and len(scale.shape) != len(x.shape):
             raise ShapeError(
                 f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: "
@@ -61,16 +67,12 @@ def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, 
         for side, extent in zip(wanted, (rows, columns), strict=True)
     )
     grid = (*batch, max(1, ceil_div(rows, down)), max(1, ceil_div(columns, across)))
-    outs = [values]
-    if not given:
-        scale = View.packed(values.buffer + 1, dtypes.F32, grid if form.block else ())
-        outs.append(scale)
+    whole = form.block is None and not (scale and scale.shape)
+    outs = [values, View.packed(values.buffer + 1, dtypes.F32, () if whole else grid)][: len(form.out_dtypes)]
 
     def lifted(view: View) -> View:
         return view if batch else view.with_axes(None, 0, 1)
 
-    whole = form.block is None and not (scale and scale.shape)
-    found = Quantization(
-        lifted(x), lifted(values), scale and lifted(scale.broadcast(grid, "scale")), (down, across), whole, given
-    )
+    given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, (*outs, None)[1]))
+    found = Quantization(lifted(x), lifted(values), given_scale, new_scale, (down, across), whole, given)
     return found, (*inputs, *outs)

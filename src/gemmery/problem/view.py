@@ -60,6 +60,10 @@ class View:
             raise ShapeError(f"{role} has shape {self.shape}, which does not broadcast to {shape}")
         return replace(self, shape=shape, strides=(0,) * added + self.strides)
 
+    def squeezed_if_single(self, rank: int) -> View:
+        """A scalar, if it has one element and fewer than `rank` axes. Checkpoints often hold a scale as (1,)."""
+        return self.with_axes() if len(self.shape) < rank and math.prod(self.shape) == 1 else self
+
     def at(self, axis: int, index: int) -> View:
         """One index of an axis, without that axis."""
         rest = self.with_axes(*(other for other in range(len(self.shape)) if other != axis))

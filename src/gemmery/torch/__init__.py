@@ -1,6 +1,8 @@
 """PyTorch modules that run on gemmery's kernels. Importing this imports PyTorch."""
 
+from gemmery.torch.conversion import convert
 from gemmery.torch.gated import Experts, GatedMLP
-from gemmery.torch.linear import Linear, QuantizedLinear, convert
+from gemmery.torch.linear import Linear
+from gemmery.torch.quantized import QuantizedLinear
 
 __all__ = ["Experts", "GatedMLP", "Linear", "QuantizedLinear", "convert"]

@@ -7,7 +7,9 @@ already traced to a program, and its numbers travel as a list.
 from __future__ import annotations
 
 import ast
+import hashlib
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,14 +17,20 @@ from torch import Tensor
 
 from gemmery.arithmetic import ceil_div
 from gemmery.call import Call
+from gemmery.epilogue.derivative import Rule
 from gemmery.epilogue.program import Program
 from gemmery.frameworks.torch import DTYPES
+from gemmery.gradients import Tape
 from gemmery.planning.config import Config
 from gemmery.problem.dtypes import dtype_of, result_type
 from gemmery.problem.form import Form, OperandForm
 
+_SOURCES = sorted(Path(__file__).parents[1].rglob("*.py"))
+_BUILD = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+"""torch.compile keeps backward passes on disk, under the forward graph. This tells other versions' apart."""
 
-def encode(call: Call) -> str:
+
+def encode(call: Call, tape: Tape | None = None) -> str:
     """Dynamo traces this, and folds it to a constant."""
     form, config = call.form, call.config
 
@@ -35,22 +43,24 @@ def encode(call: Call) -> str:
     operands = tuple((each.scale_array, each.scale_number, plain(each.function)) for each in form.operands)
     out_dtypes = tuple(None if each is None else name(each) for each in form.out_dtypes)
     fields = (form.product, operands, plain(form.epilogue), *form[3:8], out_dtypes, *form[9:])
-    return f"{(fields, None if config is None else tuple(config.given().items()))}"
+    recorded = None if tape is None else (tuple((r.op, r.operands, plain(r.partials)) for r in tape.rules), tape.needed)
+    return f"{(fields, None if config is None else tuple(config.given().items()), recorded, _BUILD)}"
 
 
 @lru_cache(maxsize=4096)
-def decode(description: str) -> tuple[Form, Config | None]:
-    (product, operands, epilogue, *rest), config = ast.literal_eval(description)
+def decode(description: str) -> tuple[Form, Config | None, Tape | None]:
+    (product, operands, epilogue, *rest), config, recorded, _ = ast.literal_eval(description)
     operands = tuple(OperandForm(array, number, steps and Program(*steps)) for array, number, steps in operands)
     form = Form(product, operands, epilogue and Program(*epilogue), *rest)
-    return form, None if config is None else Config(**dict(config))
+    tape = recorded and Tape(tuple(Rule(op, at, Program(*steps)) for op, at, steps in recorded[0]), recorded[1])
+    return form, None if config is None else Config(**dict(config)), tape
 
 
 def empty_results(call: Call) -> list[Tensor]:
     """From shapes that may be symbolic. The real call checks them."""
     form, inputs, members = call.form, call.inputs, call.members
     if form.product == "quantize":
-        return _empty_quantization(form, inputs[0])
+        return _empty_quantization(form, inputs)
     first_b = members * (1 + form.operands[0].scale_array)
     default = result_type(dtype_of(inputs[0].dtype, "a"), dtype_of(inputs[first_b].dtype, "b"))
     shapes = [_result_shape(call, a, b) for a, b in zip(inputs[:members], inputs[first_b:], strict=False)]
@@ -67,10 +77,13 @@ def _result_shape(call: Call, a: Tensor, b: Tensor) -> tuple[Any, ...]:
     return (form.partitions[0], *matrix) if form.partitions else matrix
 
 
-def _empty_quantization(form: Form, x: Tensor) -> list[Tensor]:
+def _empty_quantization(form: Form, inputs: list[Tensor]) -> list[Tensor]:
     def blocks(extent: Any, side: int | None) -> Any:
         return 1 if side is None or side == -1 else torch.sym_max(1, ceil_div(extent, side))
 
+    x, given = inputs[0], inputs[-1]
     grid = (*x.shape[:-2], *map(blocks, x.shape[-2:], form.block)) if form.block else ()
+    if len(inputs) > 1 and given.dim() == x.dim():
+        grid = (*x.shape[:-2], *given.shape[-2:])
     types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in form.out_dtypes]
     return [x.new_empty(shape, dtype=dtype) for shape, dtype in zip((x.shape, grid), types, strict=False)]

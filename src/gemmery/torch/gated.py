@@ -10,13 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from gemmery.api import matmul, ragged_matmul
 from gemmery.epilogue.derivative import derivative_of
 from gemmery.errors import DTypeError, ShapeError
-from gemmery.torch.linear import Activation, Linear, activation_function, checked_activation
-from gemmery.torch.operator import autocast_type
+from gemmery.frameworks.torch_internals import may_be_hooked
+from gemmery.torch.linear import ACTIVATIONS, Activation, Linear, activation_function, checked_activation
+from gemmery.torch.operator import autocast_type, refuse_second_derivative
+
+_LINEAR_FORWARD = Linear.forward
 
 
 def _product(a: Any, b: Any, ends: Tensor | None, **keywords: Any) -> Any:
@@ -30,7 +32,14 @@ def _hidden(
         hidden = activation(g) * u * share[0] if share else activation(g) * u
         return (hidden, g, u) if saves else hidden
 
-    return _product(x, (gate.mT, up.mT), ends, epilogue=epilogue, args=() if shares is None else (shares,))
+    # The named activations' derivatives bear 16-bit arguments, as in PyTorch. Any other gets them unrounded.
+    saved = (
+        x.dtype
+        if any([activation is named for named in ACTIVATIONS.values()])
+        else torch.promote_types(x.dtype, torch.float32)
+    )
+    args, types = () if shares is None else (shares,), (x.dtype, saved, saved) if saves else x.dtype
+    return _product(x, (gate.mT, up.mT), ends, epilogue=epilogue, args=args, out_dtype=types)
 
 
 def _hidden_gradients(
@@ -60,8 +69,8 @@ class _Dense(torch.autograd.Function):  # type: ignore[misc]
         return matmul(hidden, down.mT)
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_second_derivative()
         (x, gate, up, down, hidden, g, u), needs = ctx.saved_tensors, ctx.needs_input_grad
         d_gate, d_up = _hidden_gradients(dy, down, (g, u), None, ctx.activation)[0].chunk(2, dim=1)
         dx = matmul(d_up, up, c=matmul(d_gate, gate)) if needs[0] else None
@@ -71,8 +80,8 @@ class _Dense(torch.autograd.Function):  # type: ignore[misc]
 
 def _is_plain(layer: nn.Module) -> bool:
     """Whether its weight says all that it does: it is not quantised, wrapped by an adapter, or hooked."""
-    hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
-    return type(layer) is Linear and layer.bias is None and layer.activation is None and not any(hooks)
+    plain = type(layer) is Linear and layer.bias is None and layer.activation is None
+    return plain and Linear.forward is _LINEAR_FORWARD and not may_be_hooked(layer)
 
 
 def _gating(g: Tensor, u: Tensor, activation: Activation) -> Any:
@@ -110,7 +119,7 @@ def _route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
 
     Pairs with an id out of range sort past the last end, where rows come out zero.
     """
-    flat = ids.reshape(-1)
+    flat = ids.reshape(-1).long()
     keys = torch.where((flat >= 0) & (flat < experts), flat, experts).to(torch.uint8 if experts < 256 else torch.int32)
     keys, order = keys.sort(stable=True)
     places = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=ids.device))
@@ -146,8 +155,8 @@ class _Routed(torch.autograd.Function):  # type: ignore[misc]
         return result
 
     @staticmethod
-    @once_differentiable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, dy: Tensor) -> Any:
+        refuse_second_derivative()
         gate_up, down, rows, tokens, places, ends, shares, hidden, g, u = ctx.saved_tensors
         needs, dy = ctx.needs_input_grad, dy.index_select(0, tokens)
         both, of_shares = _hidden_gradients(dy, down, (g, u, shares), ends, ctx.activation)
@@ -208,7 +217,7 @@ class Experts(nn.Module):  # type: ignore[misc]
                 f"x must be (..., {self.down_proj.shape[1]}), and topk_ids and topk_weights both (..., k), "
                 f"but they are {tuple(x.shape)}, {tuple(topk_ids.shape)} and {tuple(topk_weights.shape)}"
             )
-        if topk_ids.is_floating_point() or not topk_weights.is_floating_point():
+        if topk_ids.is_floating_point() or topk_ids.dtype == torch.bool or not topk_weights.is_floating_point():
             raise DTypeError(
                 f"topk_ids must be integers and topk_weights floats, not {topk_ids.dtype} and {topk_weights.dtype}"
             )

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import flop_counter
 
 from gemmery import gradients
 from gemmery.call import Call
 from gemmery.dispatch import results_of
 from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.frameworks import torch_internals
 from gemmery.frameworks.torch import PLAIN
 from gemmery.problem.form import Form
 from gemmery.torch.description import decode, empty_results, encode
@@ -19,67 +22,84 @@ from gemmery.torch.description import decode, empty_results, encode
 _AUTOCAST_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-def _call(inputs: list[Tensor], numbers: Sequence[float], description: str, saves: bool = False) -> Call:
-    form, config = decode(description)
+def _call(inputs: Sequence[Tensor], numbers: Sequence[float], description: str) -> tuple[Call, gradients.Tape | None]:
+    form, config, tape = decode(description)
     members = len(inputs) // (len(form.roles()) - len(form.out_dtypes))
-    form = gradients.saving(form, inputs[0].dtype) if saves else form
-    return Call(form, config, list(inputs), None, list(numbers), members, True)
+    return Call(form, config, list(inputs), None, list(numbers), members, True), tape
 
 
-def _product(inputs: list[Tensor], numbers: list[float], description: str, saves: bool) -> list[Tensor]:
-    """With `saves`, the sums that the backward pass needs follow the results."""
-    call = _call(inputs, numbers, description, saves)
+def _forward_call(inputs: Sequence[Tensor], numbers: Sequence[float], description: str) -> Call:
+    """If it is differentiated, what the backward pass needs follows the results."""
+    call, tape = _call(inputs, numbers, description)
+    return gradients.saving(call, tape) if tape else call
+
+
+def _product(inputs: list[Tensor], numbers: list[float], description: str) -> list[Tensor]:
+    call = _forward_call(inputs, numbers, description)
     # An op's results may not share storage, as those of a group otherwise would.
     with torch.no_grad():
         return results_of(call._replace(outs=empty_results(call)) if call.form.product == "grouped_matmul" else call)
 
 
-def _fake_product(inputs: list[Tensor], numbers: list[float], description: str, saves: bool) -> list[Tensor]:
-    return empty_results(_call(inputs, numbers, description, saves))
+def _fake_product(inputs: list[Tensor], numbers: list[float], description: str) -> list[Tensor]:
+    return empty_results(_forward_call(inputs, numbers, description))
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    tensors, ctx.numbers, ctx.description, _ = inputs
-    call = _call(tensors, ctx.numbers, ctx.description)
-    a_and_b = tensors[: 2 * call.members : call.members]
-    gradients.check_differentiable(call.form, [tensor.dtype for tensor in a_and_b])
+    tensors, ctx.numbers, ctx.description = inputs
+    call, _ = _call(tensors, ctx.numbers, ctx.description)
     ctx.inputs, ctx.results = len(tensors), call.members * len(call.form.out_dtypes)
     ctx.needed = [tensor.requires_grad for tensor in tensors]
     ctx.mark_non_differentiable(*output[ctx.results :])
     ctx.set_materialize_grads(False)
-    ctx.shapes = [(result.shape, result.dtype) for result in output[: ctx.results]]
     ctx.save_for_backward(*tensors, *output[ctx.results :])
 
 
-def _backward(ctx: Any, of_results: list[Tensor | None]) -> tuple[Any, ...]:
+def refuse_second_derivative() -> None:
+    """For a backward pass, which records a graph only under create_graph=True."""
     if torch.is_grad_enabled():
         raise ConfigError("gemmery's products have no second derivative: call backward without create_graph=True")
+
+
+def _backward(ctx: Any, of_results: list[Tensor | None]) -> tuple[Any, ...]:
+    refuse_second_derivative()
     tensors = ctx.saved_tensors
-    call = _call(tensors[: ctx.inputs], ctx.numbers, ctx.description)
-    given = [
-        tensors[0].new_zeros((), dtype=dtype).expand(shape) if each is None else each
-        for each, (shape, dtype) in zip(of_results, ctx.shapes, strict=False)
-    ]
-    return gradients.Backward(_LIBRARY, call).gradients(tensors[ctx.inputs :], given, ctx.needed), None, None, None
+    call, tape = _call(tensors[: ctx.inputs], ctx.numbers, ctx.description)
+    if tape is None or any(now and not then for now, then in zip(ctx.needed, tape.needed, strict=True)):
+        raise ConfigError("this graph was traced on tensors that needed no gradient: trace it again on ones that do")
+    found = gradients.backward(_LIBRARY, call, tape, tensors[ctx.inputs :], of_results[: ctx.results])
+    return [each if needed else None for each, needed in zip(found, ctx.needed, strict=True)], None, None
+
+
+def _flops(inputs: list[Tensor], numbers: list[float], description: str, *, out_val: list[Tensor]) -> int:
+    call, _ = _call(inputs, numbers, description)
+    if call.form.product == "quantize":
+        return 0
+    # Slices of K share it out among their results.
+    sliced = call.form.partitions or (call.form.product == "ragged_matmul" and out_val[0].dim() == 3)
+    pairs = zip(inputs[: call.members], out_val, strict=False)
+    return 2 * (len(call.form.operands) - 1) * sum(a.shape[-1] * math.prod(d.shape[bool(sliced) :]) for a, d in pairs)
 
 
 product = torch.library.custom_op("gemmery::product", _product, mutates_args=())
 product.register_fake(_fake_product)
 product.register_autograd(_backward, setup_context=_setup_context)
+flop_counter.register_flop_formula(torch.ops.gemmery.product, get_raw=True)(_flops)
+# A counter copies the formulas when it is made, and a first call may import this module inside one.
+for _mode in torch_internals.active_modes():
+    getattr(getattr(_mode, "counter", None), "flop_registry", {})[torch.ops.gemmery.product] = _flops
 
 
 def _is_untraced(tensors: Sequence[Tensor]) -> bool:
     """Whether a kernel may run on these tensors without PyTorch seeing it."""
-    if torch.compiler.is_dynamo_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
-        return False
-    return all(type(tensor) in PLAIN for tensor in tensors)
+    return not torch_internals.is_traced() and all(type(tensor) in PLAIN for tensor in tensors)
 
 
 class _Library:
     def run(self, call: Call) -> list[Any]:
         if call.members == 1 and _is_untraced(call.inputs):
             return results_of(call)
-        return list(product(call.inputs, call.numbers, encode(call), False))
+        return list(product(call.inputs, call.numbers, encode(call)))
 
     def transposed(self, array: Any) -> Any:
         return array.mT
@@ -92,6 +112,9 @@ class _Library:
 
     def ones(self, like: Any, shape: Sequence[int]) -> Any:
         return like.new_ones(shape)
+
+    def zeros_like(self, array: Any) -> Any:
+        return torch.zeros_like(array)
 
     def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
         counts = torch.arange(1, count + 1, device=like.device)
@@ -131,9 +154,12 @@ def run(call: Call) -> list[Any]:
         return run_sharded(call, run)
     call = _autocast(call)
     differentiated = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    if call.outs is None and not differentiated:
+        return list(product(call.inputs, call.numbers, encode(call)))
     if call.outs is None:
-        results = product(call.inputs, call.numbers, encode(call), differentiated)
-        return list(results)[: call.members * len(call.form.out_dtypes)]
+        rules, numbers = gradients.rules_of(call, {})
+        tape = gradients.Tape(rules, tuple([tensor.requires_grad for tensor in tensors]))
+        return list(product(call.inputs, numbers, encode(call, tape)))[: call.members * len(call.form.out_dtypes)]
     if differentiated:
         raise ConfigError("a call with out= has no gradient: leave out= out, or call it under torch.no_grad()")
     return results_of(call) if _is_untraced(tensors) else _copy_into(call.outs, call)
@@ -144,7 +170,7 @@ def _copy_into(outs: list[Tensor], call: Call) -> list[Tensor]:
     asked = zip(call.form.out_dtypes, outs[:: call.members], strict=True)
     form = Form(*call.form[:8], tuple(out.dtype if dtype is None else dtype for dtype, out in asked), *call.form[9:])
     typed = Call(form, call.config, call.inputs, None, call.numbers, call.members, call.several)
-    results = product(call.inputs, call.numbers, encode(typed), False)
+    results = product(call.inputs, call.numbers, encode(typed))
     for out, result in zip(outs, results, strict=True):
         if out.dtype != result.dtype:
             raise DTypeError(f"out is {out.dtype}, but out_dtype is {result.dtype}: leave out_dtype out")

@@ -9,7 +9,7 @@ import warnings
 from typing import Any
 
 from gemmery.backends import store
-from gemmery.backends.cuda.driver import Gpu, api, check
+from gemmery.backends.cuda.driver import Gpu, api, check, context_id
 from gemmery.backends.parameters import ParameterBlock
 from gemmery.codegen.launch import Launch, Schedule
 from gemmery.codegen.lower import lower
@@ -77,7 +77,7 @@ class _MapSlot:
 class _BoundLaunch:
     def __init__(self, gpu: Gpu, launch: Launch) -> None:
         cuda = api()
-        self.function, self.params = gpu.function(launch.source), ParameterBlock(launch)
+        self.params = ParameterBlock(launch)
         self.maps = [_MapSlot(self.params.address + at, description) for at, description in launch.params.maps]
         self._arguments = (ctypes.c_void_p * 1)(self.params.address)
         self.arguments = ctypes.addressof(self._arguments)
@@ -101,17 +101,25 @@ class CudaExecutable:
         self.schedule = schedule
         self.workspace_bytes = schedule.workspace_bytes
         self.gpu, self._context, self._cuda = gpu, int(gpu.context), api()
+        with gpu.current():
+            self._functions = [gpu.function(launch.source) for launch in schedule.launches]
         self._launches = [_BoundLaunch(gpu, launch) for launch in schedule.launches]
+        self._in_other_contexts: dict[int, list[Any]] = {}
         self._lock = threading.Lock()  # The parameter blocks are shared by every thread that makes this call.
         self._addresses: list[int] | None = None
         self._numbers: list[float] | None = None
         self._stream: int | None = None
 
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
-        cuda = self._cuda
+        cuda, functions = self._cuda, self._functions
         if int(cuda.cuCtxGetCurrent()[1]) != self._context:
-            with self.gpu.current():
-                return self.run(addresses, numbers, stream)
+            if not self.gpu.owns_current_context():
+                with self.gpu.current():
+                    return self.run(addresses, numbers, stream)
+            # The default stream belongs to a context, so the launch must be in the caller's.
+            if (context := context_id()) not in self._in_other_contexts:
+                self._in_other_contexts[context] = [self.gpu.function(each.source) for each in self.schedule.launches]
+            functions = self._in_other_contexts[context]
         with self._lock:
             if addresses != self._addresses:
                 self._addresses = None
@@ -123,8 +131,8 @@ class CudaExecutable:
                     if stream != self._stream:
                         launch.config.hStream = stream
                 self._numbers, self._stream = numbers, stream
-            for launch in self._launches:
-                status = cuda.cuLaunchKernelEx(launch.config, launch.function, launch.arguments, 0)
+            for index, launch in enumerate(self._launches):
+                status = cuda.cuLaunchKernelEx(launch.config, functions[index], launch.arguments, 0)
                 if status[0]:
                     check(status, "to launch a kernel")
 

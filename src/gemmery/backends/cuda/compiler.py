@@ -5,16 +5,17 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
-from gemmery.backends.cache import binary_of
+from gemmery.backends.cache import binary_of, holds
 from gemmery.codegen.source import Source
 from gemmery.errors import DeviceError
-from gemmery.planning.target import Target
+from gemmery.planning.target import HOPPER, Target
 
 INSTALL_HINT = (
     'install gemmery\'s extra for your driver, as in pip install ".[cu13]" (driver 580 or later) or ".[cu12]"'
@@ -22,6 +23,8 @@ INSTALL_HINT = (
 
 # Without contraction, an epilogue gives the same bits in every kernel, and on the host.
 _OPTIONS = ("-std=c++17", "-default-device", "-fmad=false", "-w")
+_TEGRA = (72, 87, 88, 101, 110)
+"""Their cubins run on no other GPU."""
 
 
 @cache
@@ -41,7 +44,7 @@ def version() -> str:
 
 
 def _loaded_version() -> str | None:
-    """Of the copy that a framework has loaded, which cuda-bindings would take too, unless it already has one.
+    """Of the copy that a framework has loaded. cuda-bindings usually takes the same, but may find another.
 
     Asking that copy saves a cached kernel the bindings' search for NVRTC, a third of a first call.
     """
@@ -54,10 +57,21 @@ def _loaded_version() -> str | None:
     return None
 
 
+def architecture_for(target: Target) -> str:
+    """An NVRTC that is older than the GPU compiles for the GPU's family, or else to PTX, which the driver finishes."""
+    known = _nvrtc().nvrtcGetSupportedArchs()[1]
+    if target.arch in known:
+        return target.name
+    if target.arch < min(known):
+        raise DeviceError(f'NVRTC {version()} has no target {target.name}: install the extra "cu12", which has')
+    older = max(arch for arch in known if arch < target.arch and arch not in _TEGRA)
+    return f"sm_{older}" if older // 10 == target.arch // 10 else f"compute_{min(older, HOPPER)}"
+
+
 def compile_text(text: str, target: Target, *more_options: str) -> tuple[bytes, str]:
-    """The cubin, and the compiler's log."""
-    nvrtc = _nvrtc()
-    options = [option.encode() for option in (f"-arch={target.name}", *_OPTIONS, *more_options)]
+    """The cubin or PTX, and the compiler's log."""
+    nvrtc, architecture = _nvrtc(), architecture_for(target)
+    options = [option.encode() for option in (f"-arch={architecture}", *_OPTIONS, *more_options)]
     _, program = nvrtc.nvrtcCreateProgram(text.encode(), b"kernel.cu", 0, [], [])
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
@@ -65,18 +79,28 @@ def compile_text(text: str, target: Target, *more_options: str) -> tuple[bytes, 
         nvrtc.nvrtcGetProgramLog(program, log)
         report = log.rstrip(b"\0").decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            hint = ' (sm_70 needs NVRTC 12: install the extra "cu12")' if target.arch < 75 else ""
-            raise DeviceError(f"NVRTC {version()} could not compile a kernel for {target.name}{hint}:\n{report}")
-        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
-        nvrtc.nvrtcGetCUBIN(program, cubin)
-        return bytes(cubin), report
+            raise DeviceError(f"NVRTC {version()} could not compile a kernel for {target.name}:\n{report}")
+        kind = "CUBIN" if architecture.startswith("sm_") else "PTX"
+        binary = bytearray(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)[1])
+        getattr(nvrtc, f"nvrtcGet{kind}")(program, binary)
+        return bytes(binary), report
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
 def cubin_of(source: Source, target: Target) -> bytes:
-    compiler = f"nvrtc {_loaded_version() or version()} {target.name} {_OPTIONS}"
-    return binary_of(source.text(), compiler, lambda text: compile_text(text, target)[0])
+    def key(release: str) -> str:
+        return f"nvrtc {release} {target.name} {_OPTIONS}"
+
+    def compile_source(text: str) -> bytes:
+        binary, log = compile_text(text, target)
+        if "Performance Loss" in log:
+            warnings.warn(f"NVRTC {version()} made {source.name} slow: install a newer one.\n{log}", stacklevel=1)
+        return binary
+
+    # A loaded copy may name what is found, but only the one that compiles may name what is kept.
+    text, loaded = source.text(), _loaded_version()
+    return binary_of(text, key(loaded if loaded and holds(text, key(loaded)) else version()), compile_source)
 
 
 def usable_cores() -> int:

@@ -1,4 +1,4 @@
-"""The CUDA driver: devices, their primary contexts, and the kernels loaded into them."""
+"""The CUDA driver: devices, their contexts, and the kernels loaded into them."""
 
 from __future__ import annotations
 
@@ -61,7 +61,11 @@ class Gpu:
             arch, self._attribute("MULTIPROCESSOR_COUNT"), self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         )
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._device), "to make a context")
-        self._functions: dict[bytes, Any] = {}
+        self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
+        self._functions: dict[tuple[int, bytes], Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return gpu, (self.index,)
 
     def _attribute(self, name: str) -> int:
         attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -77,19 +81,30 @@ class Gpu:
         finally:
             cuda.cuCtxPopCurrent()
 
+    def owns_current_context(self) -> bool:
+        """Whether the thread has a context on this GPU. It may be a green one, or the caller's own."""
+        status, device = api().cuCtxGetDevice()
+        return not status and int(device) == int(self._device)
+
     def function(self, source: Source) -> Any:
-        cubin = cubin_of(source, self.target)
-        if cubin not in self._functions:
-            with self.current() as cuda:
-                module = check(
-                    cuda.cuModuleLoadData(cubin),
-                    f"to load a kernel (if NVRTC is newer than the driver, {INSTALL_HINT})",
-                )
-                function = check(cuda.cuModuleGetFunction(module, source.name.encode()), "to find a kernel")
-                limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                check(cuda.cuFuncSetAttribute(function, limit, self.target.shared_bytes), "to grant shared memory")
-            self._functions[cubin] = function
-        return self._functions[cubin]
+        """Loaded into the current context, which must be on this GPU."""
+        cuda, cubin = api(), cubin_of(source, self.target)
+        key = context_id(), cubin
+        if key not in self._functions:
+            module = check(
+                cuda.cuModuleLoadData(cubin), f"to load a kernel (if NVRTC is newer than the driver, {INSTALL_HINT})"
+            )
+            function = check(cuda.cuModuleGetFunction(module, source.name.encode()), "to find a kernel")
+            limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cuda.cuFuncSetAttribute(function, limit, self.target.shared_bytes), "to grant shared memory")
+            self._functions[key] = function
+        return self._functions[key]
+
+
+def context_id() -> int:
+    """Of the current context. Unlike its handle, this is never reused."""
+    cuda = api()
+    return int(check(cuda.cuCtxGetId(cuda.cuCtxGetCurrent()[1]), "to name the context"))
 
 
 @cache

@@ -21,42 +21,70 @@ def drain() -> None:
     check(api().cuStreamSynchronize(STREAM), "while running a kernel")
 
 
-class MemoryPool:
-    def __init__(self, gpu: Gpu, initial_bytes: int = 0, max_bytes: int | None = None) -> None:
-        self._gpu, self.initial_bytes, self.max_bytes = gpu, initial_bytes, max_bytes
-        self._requested, self._lock = 0, threading.Lock()
-        with gpu.current() as cuda:
-            properties = cuda.CUmemPoolProps()
-            properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-            properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            properties.location.id = gpu.index
-            properties.maxSize = round_up(max_bytes or 0, _GRANULE)
-            self._pool = check(cuda.cuMemPoolCreate(properties), "to make a memory pool")
-            self._destroy = cuda.cuMemPoolDestroy
-            threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-            kept = cuda.cuuint64_t(round_up(initial_bytes, _GRANULE))
-            check(cuda.cuMemPoolSetAttribute(self._pool, threshold, kept), "to size the memory pool")
-        with self.lease() as allocate:
-            allocate(initial_bytes)
+class _DriverPool:
+    """Allocates in stream order. The caller binds the context."""
+
+    def __init__(self, gpu: Gpu, kept_bytes: int, max_bytes: int | None) -> None:
+        cuda = api()
+        properties = cuda.CUmemPoolProps()
+        properties.allocType = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+        properties.location.type = cuda.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        properties.location.id = gpu.index
+        properties.maxSize = round_up(max_bytes or 0, _GRANULE)
+        self._pool = check(cuda.cuMemPoolCreate(properties), "to make a memory pool")
+        self._destroy = cuda.cuMemPoolDestroy
+        threshold = cuda.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+        kept = cuda.cuuint64_t(round_up(kept_bytes, _GRANULE))
+        check(cuda.cuMemPoolSetAttribute(self._pool, threshold, kept), "to size the memory pool")
 
     def __del__(self) -> None:
         if hasattr(self, "_destroy"):
             self._destroy(self._pool)
 
-    def _attribute(self, name: str) -> int:
-        with self._gpu.current() as cuda:
-            attribute = getattr(cuda.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_{name}_MEM_CURRENT")
-            return int(check(cuda.cuMemPoolGetAttribute(self._pool, attribute), "to read the memory pool"))
+    def allocate(self, size: int) -> Any:
+        return api().cuMemAllocFromPoolAsync(size, self._pool, STREAM)
+
+    def free(self, address: Any) -> None:
+        api().cuMemFreeAsync(address, STREAM)
+
+    def reserved_bytes(self, live_bytes: int) -> int:
+        attribute = api().CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
+        return int(check(api().cuMemPoolGetAttribute(self._pool, attribute), "to read the memory pool"))
+
+
+class _PlainAllocator:
+    """For a GPU without memory pools, as some virtual ones are. It keeps nothing between calls."""
+
+    def allocate(self, size: int) -> Any:
+        return api().cuMemAlloc(size)
+
+    def free(self, address: Any) -> None:
+        api().cuStreamSynchronize(STREAM)
+        api().cuMemFree(address)
+
+    def reserved_bytes(self, live_bytes: int) -> int:
+        return live_bytes
+
+
+class MemoryPool:
+    def __init__(self, gpu: Gpu, initial_bytes: int = 0, max_bytes: int | None = None) -> None:
+        self._gpu, self.initial_bytes, self.max_bytes = gpu, initial_bytes, max_bytes
+        self._requested, self._lock = 0, threading.Lock()
+        with gpu.current():
+            self._memory = _DriverPool(gpu, initial_bytes, max_bytes) if gpu.has_memory_pools else _PlainAllocator()
+        with self.lease() as allocate:
+            allocate(initial_bytes)
 
     @property
     def reserved_bytes(self) -> int:
         """What the pool holds of the GPU's memory."""
-        return self._attribute("RESERVED")
+        with self._gpu.current():
+            return self._memory.reserved_bytes(self._requested)
 
     @property
     def live_bytes(self) -> int:
         """What running calls are using of that."""
-        return self._attribute("USED")
+        return self._requested
 
     def __repr__(self) -> str:
         return f"MemoryPool(reserved_bytes={self.reserved_bytes}, live_bytes={self.live_bytes})"
@@ -71,7 +99,7 @@ class MemoryPool:
                 return 0
             with self._lock:
                 fits = self.max_bytes is None or self._requested + size <= self.max_bytes
-                status, address = cuda.cuMemAllocFromPoolAsync(size, self._pool, STREAM) if fits else (True, 0)
+                status, address = self._memory.allocate(size) if fits else (True, 0)
                 if status:
                     raise DeviceError(
                         f"the GPU's memory pool cannot give {size:,} bytes more (max_bytes is {self.max_bytes}): "
@@ -81,12 +109,12 @@ class MemoryPool:
             held.append((address, size))
             return int(address)
 
-        with self._gpu.current() as cuda:
+        with self._gpu.current():
             try:
                 yield allocate
             finally:
                 for address, size in held:
-                    cuda.cuMemFreeAsync(address, STREAM)
+                    self._memory.free(address)
                     with self._lock:
                         self._requested -= size
                 drain()

@@ -76,7 +76,12 @@ def _load(binary: bytes) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as directory:
         library = Path(directory, "kernel.so")
         library.write_bytes(binary)
-        return ctypes.CDLL(str(library))
+        try:
+            return ctypes.CDLL(str(library))
+        except OSError as error:
+            raise DeviceError(
+                f"the emulator cannot load a kernel, which may use a function of CUDA's alone: {error}"
+            ) from error
 
 
 @cache
@@ -86,5 +91,5 @@ def runtime() -> ctypes.CDLL:
 
 def entry_of(source: Source) -> int:
     """The address of the function that each emulated thread runs."""
-    library = _build(source.text(_native("machine.hpp", "ptx.hpp")), "-O1")
+    library = _build(source.text(_native("machine.hpp", "device_math.hpp", "ptx.hpp")), "-O1")
     return ctypes.cast(library.gemmery_enter, ctypes.c_void_p).value or 0

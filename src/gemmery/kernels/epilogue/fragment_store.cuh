@@ -81,9 +81,9 @@ struct FragmentStore {
 #pragma unroll
     for (int i = 0; i < PAIRS; i += 2) {
       const int c = COLUMN / 4 + i;
-      Window::InputRuns<2> inputs;
-      results[i] = own.apply<2>(row, Sums::column(c), pair(sums, 2 * block, c), inputs);
-      results[i + 1] = own.apply<2, true>(row + 8, Sums::column(c), pair(sums, 2 * block + 1, c), inputs);
+      ArgumentRuns<2> arguments;
+      results[i] = own.apply<2>(row, Sums::column(c), pair(sums, 2 * block, c), arguments);
+      results[i + 1] = own.apply<2, true>(row + 8, Sums::column(c), pair(sums, 2 * block + 1, c), arguments);
     }
     static_for<OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;

@@ -4,6 +4,12 @@
 // `Array<I>` is generated for each of the outputs, then for each argument. Its VECTOR adjacent
 // elements can move as one, and are all inside the matrix or all outside.
 
+// N adjacent elements of each argument from the Ith array on, each in the type in which the epilogue takes it.
+template <int N, int I = OUTPUTS> struct ArgumentRuns : ArgumentRuns<N, I + 1> {
+  Vector<typename Array<I>::Value, N> run;
+};
+template <int N> struct ArgumentRuns<N, ARRAYS> {};
+
 struct Window {
   const Params& params;
   int rows, columns;  // How much of the tile is inside.
@@ -48,7 +54,7 @@ struct Window {
            (Array<I>::COLUMNS_DIFFER ? column * arrays[I].column_stride : 0);
   }
 
-  template <int I, int N> DEVICE Vector<Compute, N> load(int row, int column) const {
+  template <int I, int N> DEVICE Vector<typename Array<I>::Value, N> load(int row, int column) const {
     constexpr int VECTOR = least(N, Array<I>::VECTOR);
     using Piece = Bits<Vector<typename Array<I>::Type, VECTOR>>;
     Vector<Piece, N / VECTOR> pieces = {};
@@ -57,7 +63,7 @@ struct Window {
       const int at = Array<I>::COLUMNS_DIFFER ? column + i : 0;
       if (holds<I>(row, at)) pieces[i / VECTOR] = ptx::load_global<Piece>(address<I>(row, at));
     }
-    return convert_all<Compute>(bit_cast<Vector<typename Array<I>::Type, N>>(pieces));
+    return convert_all<typename Array<I>::Value>(bit_cast<Vector<typename Array<I>::Type, N>>(pieces));
   }
 
   template <int I, int N>
@@ -71,33 +77,35 @@ struct Window {
 
   // N adjacent elements of each sum, or of each output.
   template <int N> using SumRuns = Vector<Vector<Sum, N>, PRODUCTS>;
-  template <int N> using ResultRuns = Vector<Vector<Compute, N>, OUTPUTS>;
+  template <int N> using ResultRuns = Vector<Vector<Result, N>, OUTPUTS>;
 
-  template <int N> using InputRuns = Vector<Vector<Compute, N>, PRODUCTS + ARRAYS - OUTPUTS>;
-
-  // With SAME_COLUMN, `inputs` comes from a call for another row, and keeps the arguments that all rows share.
+  // With SAME_COLUMN, `arguments` comes from a call for another row, and keeps those that all rows share.
   template <int N, bool SAME_COLUMN = false>
-  DEVICE ResultRuns<N> apply(int row, int column, const SumRuns<N>& sums, InputRuns<N>& inputs) const {
-#pragma unroll
-    for (int p = 0; p < PRODUCTS; ++p) inputs[p] = convert_all<Compute>(sums[p]);
+  DEVICE ResultRuns<N> apply(int row, int column, const SumRuns<N>& sums, ArgumentRuns<N>& arguments) const {
     static_for<ARRAYS, OUTPUTS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
-      if constexpr (!SAME_COLUMN || Array<I>::ROWS_DIFFER) inputs[PRODUCTS + I - OUTPUTS] = load<I, N>(row, column);
+      if constexpr (!SAME_COLUMN || Array<I>::ROWS_DIFFER)
+        static_cast<ArgumentRuns<N, I>&>(arguments).run = load<I, N>(row, column);
     });
     ResultRuns<N> results;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Vector<Compute, OUTPUTS> result = epilogue(params.numbers, [&](int input) { return inputs[input][i]; });
-#pragma unroll
-      for (int o = 0; o < OUTPUTS; ++o)
-        results[o][i] = fill == Fill::NONE ? result[o] : fill == Fill::ZERO ? 0 : not_a_number();
+      const Vector<Result, OUTPUTS> result = epilogue(params.numbers, [&](auto input) {
+        constexpr int I = decltype(input)::VALUE;
+        if constexpr (I < PRODUCTS) return convert<Input>(sums[I][i]);
+        else return static_cast<ArgumentRuns<N, I - PRODUCTS + OUTPUTS>&>(arguments).run[i];
+      });
+      static_for<OUTPUTS>([&](auto o) {
+        constexpr int O = decltype(o)::VALUE;
+        results[O][i] = fill == Fill::NONE ? result[O] : fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
+      });
     }
     return results;
   }
 
   template <int N> DEVICE void apply_and_store(int row, int column, const SumRuns<N>& sums) const {
-    InputRuns<N> inputs;
-    const ResultRuns<N> results = apply<N>(row, column, sums, inputs);
+    ArgumentRuns<N> arguments;
+    const ResultRuns<N> results = apply<N>(row, column, sums, arguments);
     static_for<OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       store<O>(row, column, convert_all<typename Array<O>::Type>(results[O]));

@@ -42,7 +42,7 @@ template <class Operand, int COPIERS> struct Copier {
   }
 
   // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on, and then zeros.
-  DEVICE void copy(const Compute* numbers, u32 tile, int part, int k, int k_count) const {
+  DEVICE void copy(const Number* numbers, u32 tile, int part, int k, int k_count) const {
     const int inner_left = (INNER_IS_K ? k_count : mn_count) - inner,
               outer_left = (INNER_IS_K ? mn_count : k_count) - outer;
     u64 line = address + k * (INNER_IS_K ? inner_stride : outer_stride);
@@ -87,7 +87,7 @@ template <class Operand, int COPIERS> struct Copier {
     }
   }
 
-  static DEVICE Vector<Element, VECTOR> transform(const Compute* numbers, Run run, bool valid) {
+  static DEVICE Vector<Element, VECTOR> transform(const Number* numbers, Run run, bool valid) {
     if constexpr (Operand::MAPPED) {
 #pragma unroll
       for (int e = 0; e < VECTOR; ++e)

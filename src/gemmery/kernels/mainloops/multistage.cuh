@@ -35,11 +35,13 @@ struct Mainloop {
   }
 
   template <class Total> static DEVICE void promote(const Scales<Total>& scales, Total& total, Total& sums) {
+    scales.promote(total, [&](auto promote) {
 #pragma unroll
-    for (int i = 0; i < PRODUCTS * Sums::ROWS * Sums::COLUMNS; ++i) {
-      const int p = i / (Sums::ROWS * Sums::COLUMNS), r = i / Sums::COLUMNS % Sums::ROWS, c = i % Sums::COLUMNS;
-      scales.promote(total, p, r, c, sums.at(p, r, c));
-    }
+      for (int i = 0; i < PRODUCTS * Sums::ROWS * Sums::COLUMNS; ++i) {
+        const int p = i / (Sums::ROWS * Sums::COLUMNS), r = i / Sums::COLUMNS % Sums::ROWS, c = i % Sums::COLUMNS;
+        promote(p, r, c, sums.at(p, r, c));
+      }
+    });
     sums = {};
   }
 

@@ -10,8 +10,38 @@ template <class Sums> struct Scales {
   static constexpr int GROUPS = Sums::COLUMNS / COLUMNS_PER_SCALE;
   float of_row[Sums::ROWS], of_column[PRODUCTS][GROUPS];
 
-  DEVICE void promote(Sums& total, int p, int r, int c, float step_sum) const {
-    total.at(p, r, c) = fmaf(step_sum, of_row[r] * of_column[p][c / COLUMNS_PER_SCALE], total.at(p, r, c));
+  bool extreme = false;  // Whether the product of two of them may leave the range of a float.
+
+  DEVICE void check_range() {
+    if constexpr (A::SCALE_GRAIN && B::SCALE_GRAIN) {
+      // From 2^-63 up to 2^65, the top two bits of the exponent differ. Scales from 2^-63 up to 2^63 pass.
+      u32 moderate = ~0u;
+      auto note = [&](float scale) {
+        const u32 own = bit_cast<u32>(scale), larger = own + (2 << 23);
+        moderate &= (own ^ own << 1) & (larger ^ larger << 1);
+      };
+#pragma unroll
+      for (float scale : of_row) note(scale);
+#pragma unroll
+      for (int i = 0; i < PRODUCTS * GROUPS; ++i) note(of_column[i / GROUPS][i % GROUPS]);
+      extreme = !(moderate >> 30 & 1);
+    }
+  }
+
+  // Calls `each(promote)`, which must call `promote(p, r, c, step_sum)` for every accumulator of this step.
+  template <class Each> DEVICE void promote(Sums& total, Each each) const {
+    if (__builtin_expect(extreme, 0)) {
+      each([&](int p, int r, int c, float step_sum) {
+        // Where their product is out of range, both scales move the value the same way, and can apply in turn.
+        const float a = of_row[r], b = of_column[p][c / COLUMNS_PER_SCALE], both = fabsf(a * b);
+        const bool fits = both >= 1.17549435e-38f && both <= 3.4028234e38f;
+        total.at(p, r, c) = fmaf(fits ? step_sum : step_sum * a, fits ? a * b : b, total.at(p, r, c));
+      });
+    } else {
+      each([&](int p, int r, int c, float step_sum) {
+        total.at(p, r, c) = fmaf(step_sum, of_row[r] * of_column[p][c / COLUMNS_PER_SCALE], total.at(p, r, c));
+      });
+    }
   }
 };
 
@@ -36,14 +66,15 @@ template <class Sums> struct ScaleReader {
   }
 
   DEVICE Scales<Sums> take(int step) {
-    const Scales<Sums> scales = ahead;
+    Scales<Sums> scales = ahead;
+    scales.check_range();
     read(least(step + 1, steps.count - 1));
     return BLOCK_SCALED ? scales : ahead;
   }
 
   template <class Operand> DEVICE float load(int which, int mn, int mn_end, u32 k) const {
     if constexpr (Operand::SCALE_GRAIN == 0) return 1;
-    else return ptx::load_global<float>(scale_address<Operand>(work, which, mn, mn_end, k));
+    else return convert<float>(ptx::load_global<typename Operand::Scale>(scale_address<Operand>(work, which, mn, mn_end, k)));
   }
 
   DEVICE void read(int step) {

@@ -105,11 +105,13 @@ struct Mainloop {
         ptx::wgmma_wait<0>();
         pin(sums);
         if (block == M_BLOCKS - 1) ring.release();
+        scales.promote(total, [&](auto promote) {
 #pragma unroll
-        for (int i = 0; i < PRODUCTS * 2 * Sums::COLUMNS; ++i) {
-          const int p = i / (2 * Sums::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Sums::COLUMNS;
-          scales.promote(total, p, r, c, sums[Sums::index(p, r, c)]);
-        }
+          for (int i = 0; i < PRODUCTS * 2 * Sums::COLUMNS; ++i) {
+            const int p = i / (2 * Sums::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Sums::COLUMNS;
+            promote(p, r, c, sums[Sums::index(p, r, c)]);
+          }
+        });
       }
     }
   }

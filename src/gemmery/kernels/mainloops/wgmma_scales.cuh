@@ -13,23 +13,30 @@ struct StagedScales {
     return of_row(ring, TILE_M + p * OF_B + column / SCALE_SPAN);
   }
 
+  // cp.async moves four bytes at least, so narrower scales go through a register.
+  template <class Scale> static DEVICE void copy_one(u32 to, u64 from) {
+    if constexpr (sizeof(Scale) == 4) ptx::copy_async<4>(to, from, true);
+    else ptx::store_shared(to, convert<float>(ptx::load_global<Scale>(from)));
+  }
+
   static DEVICE void copy(const Ring& ring, const Work& work, int k) {
     const int copier = ptx::thread() % COPIERS;
     if constexpr (A::SCALE_GRAIN) {
 #pragma unroll
       for (int first = 0; first < TILE_M; first += COPIERS)
-        ptx::copy_async<4>(of_row(ring, first + copier),
-                           scale_address<A>(work, 0, work.m + first + copier, work.m_end, k), true);
+        copy_one<A::Scale>(of_row(ring, first + copier),
+                           scale_address<A>(work, 0, work.m + first + copier, work.m_end, k));
     }
     if constexpr (B::SCALE_GRAIN) {
 #pragma unroll
       for (int first = 0; first < PRODUCTS * OF_B; first += COPIERS) {
         const int p = PRODUCTS == 1 ? 0 : (first + copier) / OF_B, column = (first + copier - p * OF_B) * SCALE_SPAN;
         if (first + copier < PRODUCTS * OF_B)
-          ptx::copy_async<4>(of_column(ring, p, column),
-                             scale_address<B>(work, 1 + p, work.n + column, work.problem->n, k), true);
+          copy_one<B::Scale>(of_column(ring, p, column),
+                             scale_address<B>(work, 1 + p, work.n + column, work.problem->n, k));
       }
     }
+    if constexpr (sizeof(A::Scale) < 4 || sizeof(B::Scale) < 4) ptx::sync_warp();  // One lane then arrives for all.
   }
 
   template <class Sums> static DEVICE Scales<Sums> read(const Ring& ring, int first_row) {
@@ -43,6 +50,7 @@ struct StagedScales {
       const int column = Sums::column(g * COLUMNS_PER_SCALE) + (SCALE_SPAN == 1 ? lane() % 4 * 2 : 0);
       scales.of_column[p][g] = B::SCALE_GRAIN ? ptx::load_shared<float>(of_column(ring, p, column)) : 1;
     }
+    scales.check_range();
     return scales;
   }
 };

@@ -2,7 +2,7 @@
 // do not move. Tiles start at their group's first row, so no cluster spans two groups.
 //
 // The rows past the last end form one more group, filled with zeros. If the ends are out of order,
-// that group is the only one, and it fills every row with NaN.
+// that group is the only one, and it marks every row as invalid.
 
 struct Scheduler {
   const Params& params;
@@ -25,7 +25,7 @@ struct Scheduler {
       work.batch[0] = group;
     } else {
       work.k_end = 0;
-      work.fill = valid ? Fill::ZERO : Fill::NOT_A_NUMBER;
+      work.fill = valid ? Fill::ZERO : Fill::INVALID;
     }
     tile += clusters();
     return true;

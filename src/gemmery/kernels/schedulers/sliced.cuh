@@ -18,7 +18,7 @@ struct Scheduler {
     work = batched_tile(&params.problem, params.grid, tile);
     work.k_begin = end(work.batch[0] - 1);
     work.k_end = least(end(work.batch[0]), params.problem.k);  // That is 0 when alpha is.
-    if (!valid) work.fill = Fill::NOT_A_NUMBER;
+    if (!valid) work.fill = Fill::INVALID;
     tile += clusters();
     return true;
   }

@@ -111,6 +111,7 @@ template <class D> void wgmma(D& d, const Vector<u32, 4>& a, u64 b, u32 accumula
   machine->wgmma(MMA_NAME, MMA_OPERANDS, &d, &a, 0, b, accumulate);
 }
 #endif
+constexpr bool NEEDS_DEFINED_ACCUMULATORS = false;
 inline void wgmma_fence() {}
 inline void wgmma_commit() { machine->wgmma_commit(); }
 template <int PENDING> void wgmma_wait() { machine->wgmma_wait(PENDING); }

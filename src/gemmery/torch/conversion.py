@@ -1,0 +1,116 @@
+"""Turns a model's own layers into gemmery's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from gemmery.errors import ConfigError
+from gemmery.frameworks.torch import DTYPES
+from gemmery.problem.dtypes import FP8, dtype_of
+from gemmery.quantizing import quantize
+from gemmery.torch.linear import Linear
+from gemmery.torch.quantized import QuantizedLinear, quantization_config
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def convert(model: Model, *, quantize_to: Any = None) -> Model:
+    """Turns a model's nn.Linear layers into gemmery's, in place, and returns the model.
+
+    Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear
+    are left as they are. With `quantize_to`, an fp8 format, they become QuantizedLinear instead.
+    """
+    target = None if quantize_to is None else DTYPES[dtype_of(quantize_to, "quantize_to", FP8)]
+    layers = [module for module in model.modules() if type(module) in (nn.Linear, Linear)]
+    if target is None:
+        for layer in layers:
+            _become(layer, Linear)
+        return model
+    # Every weight is quantised before any layer changes, so that a failure leaves the model whole.
+    users = {id(layer.weight): layer for layer in layers}
+    keys = [id(layer.weight) for layer in layers]
+    bits = {key: _quantized_bits(layer, target) for key, layer in users.items()}
+    for layer, key in zip(layers, keys, strict=True):
+        del layer.weight
+        _become(layer, QuantizedLinear)
+        layer.format = target
+        layer.register_buffer("weight_bits", bits[key][0])
+        layer.register_buffer("scale_bits", bits[key][1])
+    _record_in_configs(model, target)
+    return model
+
+
+def _quantized_bits(layer: nn.Module, target: torch.dtype) -> tuple[Tensor, Tensor]:
+    with _weight_in_place(layer):
+        found = quantize(layer.weight.detach(), target, block=(1, None))
+    return found.values.view(torch.uint8), found.scale.view(torch.int32)
+
+
+@contextlib.contextmanager
+def _weight_in_place(layer: nn.Module) -> Iterator[None]:
+    """accelerate keeps an offloaded weight on the meta device between calls, and its hook brings it back."""
+    hook = getattr(layer, "_hf_hook", None)
+    if hook is None or not layer.weight.is_meta:
+        yield
+        return
+    if any(getattr(each, "offload_buffers", False) for each in getattr(hook, "hooks", [hook])):
+        raise ConfigError("a quantised weight cannot be offloaded: offload this model without offload_buffers")
+    hook.pre_forward(layer)
+    try:
+        yield
+    finally:
+        hook.post_forward(layer, None)
+
+
+def _become(layer: nn.Module, kind: type[nn.Module]) -> None:
+    """A wrapper that was put around `forward`, as accelerate's hooks are, still holds the old class's method."""
+    old, visited = type(layer).forward, set()
+    layer.__class__ = kind
+
+    def rebound(value: Any) -> Any:
+        if isinstance(value, MethodType) and value.__self__ is layer and value.__func__ is old:
+            return MethodType(kind.forward, layer)
+        if id(value) in visited:
+            return value
+        visited.add(id(value))
+        if isinstance(value, MethodType):
+            rebound(value.__func__)
+        elif isinstance(value, partial):
+            keywords = {name: rebound(each) for name, each in value.keywords.items()}
+            value.__setstate__((rebound(value.func), tuple(map(rebound, value.args)), keywords, vars(value)))  # type: ignore[attr-defined]
+        elif isinstance(value, FunctionType):
+            value.__defaults__ = value.__defaults__ and tuple(map(rebound, value.__defaults__))
+            for cell in value.__closure__ or ():
+                with contextlib.suppress(ValueError):  # The cell is empty.
+                    cell.cell_contents = rebound(cell.cell_contents)
+        return value
+
+    if "forward" in vars(layer):
+        vars(layer).update({name: rebound(value) for name, value in vars(layer).items()})
+
+
+def _record_in_configs(model: nn.Module, target: torch.dtype) -> None:
+    """Without this, transformers would load the saved codes as if they were the weights."""
+    owners: dict[int, nn.Module] = {}
+    for module in model.modules():
+        if hasattr(module, "save_pretrained") and hasattr(getattr(module, "config", None), "to_dict"):
+            owners.setdefault(id(module.config), module)
+    for owner in owners.values():
+        quantized = {f"{name}.weight" for name, each in owner.named_modules() if isinstance(each, QuantizedLinear)}
+        if not quantized:
+            continue
+        ties = getattr(owner, "all_tied_weights_keys", {})
+        broken = [tie for tie in ties.items() if quantized.intersection(tie)]
+        # One flag makes all of a model's ties, so it can be cleared only if none of them is left.
+        unties = bool(broken) and len(broken) == len(ties)
+        if unties:
+            owner.config.tie_word_embeddings = owner.config.get_text_config().tie_word_embeddings = False
+        left = [name for name, module in owner.named_modules() if isinstance(module, nn.Linear)]
+        owner.config.quantization_config = quantization_config(target, left, bool(broken) and not unties)

@@ -1,0 +1,129 @@
+"""JAX's transforms on two CPU devices, against jnp."""
+
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from graphs import random_graph
+from test_jax import PAIRS, assert_close
+
+import gemmery as gm
+
+jax = pytest.importorskip("jax")
+jnp, P = jax.numpy, jax.sharding.PartitionSpec
+
+THEIRS = SimpleNamespace(
+    **{name: getattr(jnp, name) for name in ("tanh", "abs", "sqrt", "log", "exp", "minimum", "maximum", "where")},
+    **{name: getattr(jax.nn, name) for name in ("sigmoid", "relu", "silu")},
+    erf=jax.lax.erf,
+    clamp=jnp.clip,
+    gelu=partial(jax.nn.gelu, approximate=False),
+    gelu_tanh=jax.nn.gelu,
+)
+
+
+@pytest.fixture
+def mesh():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("d",))
+
+
+@pytest.fixture
+def halves(rng, mesh):
+    return lambda *shape: jnp.asarray(rng.integers(-2, 3, shape) / 2, jnp.float32)
+
+
+def value_and_grads(function, *inputs):
+    loss = lambda *x: (function(*x).astype(jnp.float32) ** 2).sum()  # noqa: E731
+    return jax.jit(jax.value_and_grad(loss, range(len(inputs))))(*inputs)
+
+
+def test_a_shared_weight_sums_its_gradient_over_the_devices(mesh):
+    x, w = jnp.arange(4.0)[:, None], jnp.ones((1, 1))
+    product = jax.shard_map(gm.matmul, mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d"))
+    assert jax.grad(lambda w: product(x, w).sum())(w).item() == 6
+    inside = lambda x, w: jax.grad(lambda w: jax.lax.psum(gm.matmul(x, w).sum(), "d"))(w)  # noqa: E731
+    assert jax.shard_map(inside, mesh=mesh, in_specs=(P("d"), P()), out_specs=P())(x, w).item() == 6
+
+
+@pytest.mark.parametrize("function", [gm.matmul, lambda x, w: gm.quantize(x).scale], ids=["matmul", "quantize"])
+def test_a_result_that_varies_is_not_taken_for_a_shared_one(mesh, function):
+    with pytest.raises(ValueError, match=r"replicat|varying"):
+        jax.shard_map(function, mesh=mesh, in_specs=(P("d"), P()), out_specs=P())(jnp.ones((4, 2)), jnp.ones((2, 2)))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("name", PAIRS)
+def test_shard_map_with_each_input_split(mesh, halves, name, check_vma):
+    *functions, shapes = *PAIRS[name][:2], PAIRS[name][2:]
+    for split in range(len(shapes)):
+        inputs = [halves(2, *shape) if i == split else halves(*shape) for i, shape in enumerate(shapes)]
+        specs = tuple(P("d") if i == split else P() for i in range(len(shapes)))
+
+        def sharded(function, split=split, specs=specs):
+            local = lambda *x: function(*(each[0] if i == split else each for i, each in enumerate(x)))[None]  # noqa: E731
+            return jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=P("d"), check_vma=check_vma)
+
+        assert_close(*(value_and_grads(sharded(function), *inputs) for function in functions))
+
+
+def test_k_split_over_the_devices(mesh, halves):
+    def summed(product):
+        local = lambda a, b: jax.lax.psum(product(a, b), "d")  # noqa: E731
+        return jax.shard_map(local, mesh=mesh, in_specs=(P(None, "d"), P("d")), out_specs=P())
+
+    a, b = halves(3, 8), halves(8, 5)
+    assert_close(value_and_grads(summed(gm.matmul), a, b), value_and_grads(summed(jnp.matmul), a, b))
+
+
+TRANSFORMS = {
+    "pmap": lambda f, mesh: lambda x, w: jax.pmap(f, in_axes=(0, None), devices=list(mesh.devices))(x, w),
+    "scan": lambda f, mesh: lambda x, w: jax.lax.scan(lambda h, each: (f(h + each, w), None), x[0], x)[0],
+    "checkpoint": lambda f, mesh: jax.checkpoint(f),
+    "cond": lambda f, mesh: lambda x, w: jax.lax.cond(x.sum() > -99, f, lambda x, w: x, x, w),
+    "vmap in shard_map": lambda f, mesh: jax.shard_map(
+        jax.vmap(f, (0, None)), mesh=mesh, in_specs=(P("d"), P()), out_specs=P("d")
+    ),
+    "sharded jit": lambda f, mesh: (
+        lambda x, w: f(jax.lax.with_sharding_constraint(x, jax.NamedSharding(mesh, P("d"))), w)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms(mesh, halves, name):
+    x, w = halves(2, 3, 4), halves(4, 4)
+    functions = partial(gm.matmul, epilogue=gm.ops.tanh), lambda x, w: jnp.tanh(x @ w)
+    loss = lambda f: lambda x, w: (TRANSFORMS[name](f, mesh)(x, w) ** 2).sum()  # noqa: E731
+    wrap = jax.jit if name != "pmap" else lambda f: f
+    assert_close(*(wrap(jax.value_and_grad(loss(f), (0, 1)))(x, w) for f in functions))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 4e-6), ("bfloat16", 1.2e-2)])
+@pytest.mark.parametrize("seed", range(20, 26))
+def test_random_epilogues(halves, seed, dtype, tolerance):
+    graph, inputs = random_graph(seed, 3), [halves(24, 16), halves(16, 40), halves(40), halves(24, 40)]
+
+    def ours(a, b, *args):
+        return gm.matmul(a, b, epilogue=lambda *values: graph(gm.ops, 1, *values), args=args)[seed % 2]
+
+    found = value_and_grads(ours, *(each.astype(dtype) for each in inputs))
+    expected = value_and_grads(lambda a, b, *args: graph(THEIRS, 1, a @ b, *args)[seed % 2], *inputs)
+    for x, y in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        assert np.linalg.norm(np.float32(x) - y) <= tolerance * np.linalg.norm(y)
+
+
+def test_unused_results_and_unrounded_sums(mesh):
+    first = lambda a: gm.matmul(a, jnp.ones((1, 1)), epilogue=lambda s: (s, gm.ops.sqrt(s)))[0].sum()  # noqa: E731
+    assert jax.grad(first)(jnp.zeros((1, 1))).item() == 1
+    a = jnp.full((1, 128), 24, jnp.float16)
+    root = jax.grad(lambda x: gm.matmul(x, a.T, epilogue=gm.ops.sqrt).sum())(a)
+    np.testing.assert_allclose(np.float32(root), 0.0442, rtol=1e-3)
+
+
+def test_a_second_derivative_never_vanishes(halves):
+    w = halves(4, 4)
+    gradient = jax.grad(lambda x: gm.matmul(x, w, epilogue=gm.ops.tanh).sum())
+    with pytest.raises((ValueError, TypeError), match=r"JVP|forward-mode"):
+        jax.grad(lambda x: (gradient(x) ** 2).sum())(halves(3, 4))
