@@ -182,7 +182,7 @@ class _Column(NamedTuple):
 
 
 def _listed(name: str, given: Any, count: int | None) -> Sequence[Any]:
-    if not isinstance(given, list | tuple):
+    if not isinstance(given, (list, tuple)):
         raise DTypeError(f"{name} must be a list with one entry for each problem, not {type(given).__name__}")
     if count is not None and len(given) != count:
         raise ShapeError(f"a has {count} entries, but {name} has {len(given)}: give one for each problem")

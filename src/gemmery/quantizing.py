@@ -28,7 +28,7 @@ def quantize(
     """
     if block is not None and scale is not None:
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
-    if block is not None and not (isinstance(block, tuple | list) and len(block) == 2):
+    if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
         raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:

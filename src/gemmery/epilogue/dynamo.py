@@ -150,7 +150,7 @@ def apply_op(key: str, values: Sequence[Any]) -> Any:
         if _is_stand_in(value):
             value = +value  # Under the mode, this brings an escaped value back.
             return value.recording.call(key, *values) if isinstance(value, StandIn) else value
-    if all(isinstance(value, int | float) for value in values):
+    if all([isinstance(value, (int, float)) for value in values]):
         return float(_folded(key, *[guard_scalar(value) for value in values]))
     return OPS[key].numpy(*values)
 

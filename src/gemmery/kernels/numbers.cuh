@@ -72,7 +72,8 @@ template <class To, class From> DEVICE To convert(From value) {
     return convert<To>(bit_cast<float>(u32(value.bits) << 16));
   } else if constexpr (!IS_BUILT_IN<From>) {
     return convert<To>(value.decode());
-  } else if constexpr (SAME<To, float> || SAME<To, double> || (IS_INTEGER<To> && IS_INTEGER<From> && sizeof(To) > sizeof(From))) {
+  } else if constexpr (SAME<To, float> || SAME<To, double> ||
+                       (IS_INTEGER<To> && IS_INTEGER<From> && sizeof(To) > sizeof(From))) {
     return To(value);
   } else if constexpr (IS_INTEGER<From>) {
     return convert<To>(double(value));

@@ -11,13 +11,14 @@ constexpr float LEAST_NORMAL = 1.17549435e-38f;
 constexpr Compute MAX_FINITE = sizeof(Compute) == 4 ? 3.4028234663852886e38 : 1.7976931348623157e308;
 
 // int8 cannot hold NaN or infinity, so they spoil the region's scale. Under a given scale, infinity saturates.
-DEVICE bool spoils(Compute value) { return IS_INTEGER<Target> && (GIVEN ? value != value : !(fabs(value) <= MAX_FINITE)); }
+DEVICE bool spoils(Compute value) {
+  return IS_INTEGER<Target> && (GIVEN ? value != value : !(fabs(value) <= MAX_FINITE));
+}
 
 // Scales are never negative, so their bits are in their order, and NaN is above all.
 DEVICE u32 team_maximum(u32 value) {
 #pragma unroll
-  for (u32 distance = 1; distance < WARP; distance *= 2)
-    value = most(value, ptx::shuffle(value, lane() ^ distance));
+  for (u32 distance = 1; distance < WARP; distance *= 2) value = most(value, ptx::shuffle(value, lane() ^ distance));
   if constexpr (TEAM > WARP) {
     if (lane() == 0) ptx::store_shared(ptx::shared_base() + ptx::thread() / WARP * 4, value);
     ptx::sync_block();
@@ -80,7 +81,8 @@ KERNEL(Params) {
     for (Compute& value : values.at) {
       // A finite value must stay finite, to saturate. A scale that was found here cannot make it overflow.
       const Compute quotient = value / scale;
-      value = GIVEN && fabs(value) <= MAX_FINITE && fabs(quotient) > MAX_FINITE ? copysign(MAX_FINITE, quotient) : quotient;
+      value =
+          GIVEN && fabs(value) <= MAX_FINITE && fabs(quotient) > MAX_FINITE ? copysign(MAX_FINITE, quotient) : quotient;
     }
     ptx::store_global(address_of(problem.b[0], work.batch, row, column), convert_all<Target>(values));
   });

@@ -26,6 +26,8 @@ PLAIN_COPY_REGISTERS = 72
 """And for copies that go through registers."""
 BLACKWELL_TURN_REGISTERS = 48
 """And on Blackwell, for simt copies that turn both operands."""
+BLOCK_SCALE_REGISTERS = 32
+"""And for two steps' block scales."""
 STAGING_PADDING = 8
 
 # (M, N of all Bs together, bytes of K), and the warps along (M, N, K).
@@ -127,7 +129,14 @@ class MultistageKernel(Kernel):
         copies = PLAIN_COPY_REGISTERS * (not self.copies_asynchronously)
         if self.target.arch >= BLACKWELL and self.is_simt and self.traits.a.k_major and self.traits.b.k_major:
             copies = max(copies, BLACKWELL_TURN_REGISTERS)
-        return round_up(self.sum_registers + fragments + WORKING_REGISTERS + copies, 8)
+        return round_up(
+            self.sum_registers
+            + fragments
+            + WORKING_REGISTERS
+            + copies
+            + BLOCK_SCALE_REGISTERS * self.traits.block_scaled,
+            8,
+        )
 
     @property
     def copies_asynchronously(self) -> bool:

@@ -185,9 +185,10 @@ class WgmmaKernel(Kernel):
 
     @cached_property
     def spare_registers(self) -> int:
-        """The mainloop holds a step's scales. The epilogue holds a piece of each full argument, and of widened sums."""
+        """The mainloop holds scales. The epilogue holds a piece of full arguments, further outputs and wide sums."""
         sizes = [arg.dtype.size for arg in self.traits.args if arg.is_full]
         pieces = self.piece * (sum(sizes) + self.traits.epilogue_types.results.size - self.traits.sum.size) // 8
+        pieces += self.piece // 2 * (len(self.traits.outs) - 1)
         scales = self.traits.block_scaled * (2 * self.m_blocks + self.width // max(4, self.scale_span))
         fragments = self.a_in_registers * self.m_blocks * self.tile[2] // 2
         needed = max(self.sum_registers + scales + fragments, self.m_blocks * self.width // 2 + pieces)

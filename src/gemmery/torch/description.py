@@ -38,7 +38,7 @@ def encode(call: Call, tape: Tape | None = None) -> str:
         return None if program is None else (program.steps, program.results)
 
     def name(dtype: Any) -> str:
-        return f"{dtype}" if isinstance(dtype, str | torch.dtype) else dtype_of(dtype, "out_dtype").name
+        return f"{dtype}" if isinstance(dtype, (str, torch.dtype)) else dtype_of(dtype, "out_dtype").name
 
     operands = tuple((each.scale_array, each.scale_number, plain(each.function)) for each in form.operands)
     out_dtypes = tuple(None if each is None else name(each) for each in form.out_dtypes)

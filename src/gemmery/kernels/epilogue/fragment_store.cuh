@@ -78,12 +78,14 @@ struct FragmentStore {
     const int row = block * 64;
     const Window own = window.from(lane() / 4, lane() % 4 * 2);
     Window::ResultRuns<2> results[PAIRS];
+    ArgumentRuns<2> upper, lower;
 #pragma unroll
     for (int i = 0; i < PAIRS; i += 2) {
       const int c = COLUMN / 4 + i;
-      ArgumentRuns<2> arguments;
-      results[i] = own.apply<2>(row, Sums::column(c), pair(sums, 2 * block, c), arguments);
-      results[i + 1] = own.apply<2, true>(row + 8, Sums::column(c), pair(sums, 2 * block + 1, c), arguments);
+      own.load_arguments(upper, row, Sums::column(c), i > 0);
+      results[i] = own.apply<2>(pair(sums, 2 * block, c), upper);
+      own.load_arguments(lower, row + 8, Sums::column(c), i > 0, &upper);
+      results[i + 1] = own.apply<2>(pair(sums, 2 * block + 1, c), lower);
     }
     static_for<OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;

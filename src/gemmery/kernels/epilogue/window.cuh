@@ -79,21 +79,26 @@ struct Window {
   template <int N> using SumRuns = Vector<Vector<Sum, N>, PRODUCTS>;
   template <int N> using ResultRuns = Vector<Vector<Result, N>, OUTPUTS>;
 
-  // With SAME_COLUMN, `arguments` comes from a call for another row, and keeps those that all rows share.
-  template <int N, bool SAME_COLUMN = false>
-  DEVICE ResultRuns<N> apply(int row, int column, const SumRuns<N>& sums, ArgumentRuns<N>& arguments) const {
+  // Loads the arguments of a run. `arguments` may be those of a run further along the same row, and `above` those of a
+  // run in the same columns. What a row or a column shares is then not loaded again.
+  template <int N> DEVICE void load_arguments(ArgumentRuns<N>& arguments, int row, int column, bool same_row = false,
+                                              const ArgumentRuns<N>* above = nullptr) const {
     static_for<ARRAYS, OUTPUTS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
-      if constexpr (!SAME_COLUMN || Array<I>::ROWS_DIFFER)
-        static_cast<ArgumentRuns<N, I>&>(arguments).run = load<I, N>(row, column);
+      auto& run = static_cast<ArgumentRuns<N, I>&>(arguments).run;
+      if (above && !Array<I>::ROWS_DIFFER) run = static_cast<const ArgumentRuns<N, I>*>(above)->run;
+      else if (!same_row || Array<I>::COLUMNS_DIFFER) run = load<I, N>(row, column);
     });
+  }
+
+  template <int N> DEVICE ResultRuns<N> apply(const SumRuns<N>& sums, const ArgumentRuns<N>& arguments) const {
     ResultRuns<N> results;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const Vector<Result, OUTPUTS> result = epilogue(params.numbers, [&](auto input) {
         constexpr int I = decltype(input)::VALUE;
         if constexpr (I < PRODUCTS) return convert<Input>(sums[I][i]);
-        else return static_cast<ArgumentRuns<N, I - PRODUCTS + OUTPUTS>&>(arguments).run[i];
+        else return static_cast<const ArgumentRuns<N, I - PRODUCTS + OUTPUTS>&>(arguments).run[i];
       });
       static_for<OUTPUTS>([&](auto o) {
         constexpr int O = decltype(o)::VALUE;
@@ -105,7 +110,8 @@ struct Window {
 
   template <int N> DEVICE void apply_and_store(int row, int column, const SumRuns<N>& sums) const {
     ArgumentRuns<N> arguments;
-    const ResultRuns<N> results = apply<N>(row, column, sums, arguments);
+    load_arguments(arguments, row, column);
+    const ResultRuns<N> results = apply<N>(sums, arguments);
     static_for<OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       store<O>(row, column, convert_all<typename Array<O>::Type>(results[O]));

@@ -28,14 +28,11 @@ template <class Sums> struct Scales {
     }
   }
 
-  // Calls `each(promote)`, which must call `promote(p, r, c, step_sum)` for every accumulator of this step.
+  // Calls `each(visit)`, which must call `visit(p, r, c, step_sum)` for every accumulator of this step.
   template <class Each> DEVICE void promote(Sums& total, Each each) const {
     if (__builtin_expect(extreme, 0)) {
       each([&](int p, int r, int c, float step_sum) {
-        // Where their product is out of range, both scales move the value the same way, and can apply in turn.
-        const float a = of_row[r], b = of_column[p][c / COLUMNS_PER_SCALE], both = fabsf(a * b);
-        const bool fits = both >= 1.17549435e-38f && both <= 3.4028234e38f;
-        total.at(p, r, c) = fmaf(fits ? step_sum : step_sum * a, fits ? a * b : b, total.at(p, r, c));
+        total.at(p, r, c) += float(double(step_sum) * of_row[r] * of_column[p][c / COLUMNS_PER_SCALE]);
       });
     } else {
       each([&](int p, int r, int c, float step_sum) {
@@ -74,7 +71,9 @@ template <class Sums> struct ScaleReader {
 
   template <class Operand> DEVICE float load(int which, int mn, int mn_end, u32 k) const {
     if constexpr (Operand::SCALE_GRAIN == 0) return 1;
-    else return convert<float>(ptx::load_global<typename Operand::Scale>(scale_address<Operand>(work, which, mn, mn_end, k)));
+    else
+      return convert<float>(
+          ptx::load_global<typename Operand::Scale>(scale_address<Operand>(work, which, mn, mn_end, k)));
   }
 
   DEVICE void read(int step) {

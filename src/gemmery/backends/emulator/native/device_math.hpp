@@ -16,9 +16,9 @@ inline double solve_erfc(double y) {
 
 UNARY(rsqrt, 1 / sqrt(x))
 UNARY(rcbrt, 1 / cbrt(x))
-UNARY(sinpi, sin(DEVICE_PI * remainder(x, T(2))))
-UNARY(cospi, cos(DEVICE_PI * remainder(x, T(2))))
-UNARY(normcdf, erfc(-x * sqrt(0.5)) / 2)
+UNARY(sinpi, sin(DEVICE_PI* remainder(x, T(2))))
+UNARY(cospi, cos(DEVICE_PI* remainder(x, T(2))))
+UNARY(normcdf, erfc(-x* sqrt(0.5)) / 2)
 UNARY(normcdfinv, -sqrt(2.0) * solve_erfc(2.0 * x))
 UNARY(erfcinv, solve_erfc(x))
 UNARY(erfinv, fabs(x) < 1e-4 ? sqrt(DEVICE_PI) / 2 * x * (1 + DEVICE_PI / 12 * x * x) : solve_erfc(1.0 - x))
