@@ -25,6 +25,7 @@ lint: $(VENV)/installed-$(CUDA)-test-lint
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_names.py
 
 # The name of the stamp lists the extras.
 $(VENV)/installed-%: pyproject.toml

@@ -8,8 +8,13 @@ import numpy as np
 import pytest
 
 import gemmery as gm
-from gemmery.backends.cuda import compiler, driver
+from gemmery.api.products import call_of
+from gemmery.interop import describe
+from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import dtype_of
+from gemmery.runtime.cuda import compiler, driver
+from gemmery.runtime.request import validate
+from gemmery.selection.select import emit, select
 
 GUARD = 0xFF  # NaN in every float type but fnuz, where it is a large number.
 FP8 = ("e4m3", "e5m2", "e4m3fnuz", "e5m2fnuz")
@@ -26,6 +31,20 @@ def _missing(probe):
 
 NO_GPU, NO_NVRTC = _missing(lambda: driver.gpu(0)), _missing(compiler.version)
 needs_nvrtc = pytest.mark.skipif(bool(NO_NVRTC), reason=str(NO_NVRTC))
+
+
+def job_of(product, *operands, **keywords):
+    return validate(describe(call_of("a test", product, operands, keywords), "a test"))
+
+
+def choices_of(product, *operands, arch="sm_90", **keywords):
+    """What a GPU that need not be here would run."""
+    return select(job_of(product, *operands, **keywords), keywords.get("config"), Target.named(arch))
+
+
+def launches_of(product, *operands, arch="sm_90", **keywords):
+    choices = choices_of(product, *operands, arch=arch, **keywords)
+    return list(emit(job_of(product, *operands, **keywords), choices))
 
 
 def numpy_type(name):

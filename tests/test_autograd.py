@@ -199,7 +199,7 @@ def test_what_has_no_gradient_raises(device):
 
 @pytest.mark.parametrize("name", ["c", "outputs", "tuple", "grouped", "ragged gated", "ragged K", "partitioned"])
 def test_opcheck(device, name, monkeypatch):
-    from gemmery.torch import operator as custom
+    from gemmery.interop.torch import operator as custom
 
     function, *shapes = PRODUCTS[name]
     calls, real = [], custom.product

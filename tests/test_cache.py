@@ -14,16 +14,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import NO_GPU, guarded, needs_nvrtc
+from harness import NO_GPU, guarded, launches_of, needs_nvrtc
 
 import gemmery as gm
-from gemmery import precompiling
-from gemmery.backends import cache
-from gemmery.backends.cuda.compiler import compile_all, cubin_of
 from gemmery.cli.problems import parse_rows
-from gemmery.codegen.lower import lower
-from gemmery.dispatch import job_of
-from gemmery.planning.target import Target
+from gemmery.kernels import cache
+from gemmery.kernels.target import Target
+from gemmery.runtime.cuda import compiler
+from gemmery.runtime.cuda.compiler import compile_all, cubin_of
 
 H100 = Target.named("sm_90")
 TWICE = gm.ops.define("twice", cuda="x + x", numpy=lambda x: x + x)
@@ -45,12 +43,8 @@ def compiles(source="source"):
     return gm.cache_info().compiles > before
 
 
-def job(product, operands, keywords):
-    return job_of(product.__wrapped__(*operands, **keywords))
-
-
-def sources(*call):
-    return [launch.source for launch in lower(job(*call), gm.Config(), H100).launches]
+def sources(product, operands, keywords):
+    return [launch.source for launch in launches_of(product, *operands, **keywords)]
 
 
 def fused(m):
@@ -91,10 +85,19 @@ def experts(m):
     )
 
 
+def precompiled(monkeypatch, product, operands, keywords, rows):
+    """The texts that gm.precompile would compile."""
+    texts = set()
+    monkeypatch.setattr(compiler, "cubin_of", lambda source, target: texts.add(source.text()))
+    gm.precompile(product, *operands, rows=rows, arch="sm_90", **keywords)
+    return texts
+
+
+@needs_nvrtc
 @pytest.mark.parametrize("call", [fused, column_major, sliced, scaled, block_scaled, by_vector, experts])
-def test_an_example_is_resized_to_the_real_call(call):
+def test_an_example_gets_the_kernels_of_the_real_call(call, monkeypatch):
     for m in (0, 1, 2, 7, 128, 129, 300, 500):
-        assert precompiling._with_rows(job(*call(200)), m).views() == job(*call(m)).views()
+        assert precompiled(monkeypatch, *call(200), [m]) == {source.text() for source in sources(*call(m))}
 
 
 @needs_nvrtc
@@ -108,13 +111,13 @@ def test_after_precompile_no_m_compiles(folder):
     assert gm.cache_info().compiles == before
 
 
+@needs_nvrtc
 @pytest.mark.parametrize("layout", ["tn", "tt"])
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (1664, 768), (512, 16384)])
-def test_twelve_kernels_serve_every_m(n, k, layout):
+def test_twelve_kernels_serve_every_m(n, k, layout, monkeypatch):
     weight = np.empty((k, n), "f2") if layout == "tt" else np.empty((n, k), "f2").T
     rows = [*range(1, 130), *range(130, 8193, 29)]
-    needed = precompiling.sources_over(job(gm.matmul, (np.empty((2, k), "f2"), weight), {}), rows, gm.Config(), H100)
-    assert 3 < len({source.text() for source in needed}) <= 12
+    assert 3 < len(precompiled(monkeypatch, gm.matmul, (np.empty((2, k), "f2"), weight), {}, rows)) <= 12
 
 
 @pytest.mark.parametrize("device", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -302,7 +305,7 @@ def start(before=""):
     """A process that checks 20 entries, once its input is closed."""
     program = f"""
 import os, resource, signal, sys
-from gemmery.backends import cache
+from gemmery.kernels import cache
 build = lambda text: text.encode() * 50_000
 die = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
 {before}

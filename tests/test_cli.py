@@ -6,14 +6,12 @@ import json
 import pytest
 from harness import NO_GPU
 
-import gemmery as gm
-from gemmery.backends import cpu, store
 from gemmery.cli.benchmark import run
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
-from gemmery.codegen.lower import lower
-from gemmery.dispatch import job_of
-from gemmery.planning.target import Target
+from gemmery.kernels.target import Target
+from gemmery.selection import store
+from gemmery.selection.select import select
 
 
 def test_info(gemmery):
@@ -80,7 +78,7 @@ def test_profile_runs_every_product(gemmery, device, options, config):
 
 
 def test_a_wrong_result_fails(gemmery, monkeypatch):
-    monkeypatch.setattr(cpu, "round_to", lambda values, dtype: values + 1)
+    monkeypatch.setattr("gemmery.runtime.numpy.round_to", lambda values, dtype: values + 1)
     status, printed = gemmery("profile", "8x8x8", "--device", "cpu")
     assert (status, "FAIL" in printed) == (1, True)
 
@@ -162,8 +160,7 @@ def test_the_random_suite_follows_its_seed():
 
 def test_every_workload_can_be_planned():
     for workload in (*itertools.chain(*SUITES.values()), *random_suite(0)):
-        call = workload.call()
-        assert lower(job_of(call), call.config or gm.Config(), Target.named("sm_90")).products, workload.name
+        assert select(workload.job(), workload.call().config, Target.named("sm_90")), workload.name
 
 
 @pytest.mark.parametrize(("name", "cause"), [("chart.docx", "must end in"), ("missing/chart.png", "no directory")])

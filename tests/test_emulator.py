@@ -10,16 +10,15 @@ import pytest
 from harness import Backend, assert_exact, guarded, integers, wide
 
 import gemmery as gm
-from gemmery import dispatch
-from gemmery.backends.cuda import backend as cuda_backend
-from gemmery.backends.emulator import backend as emulator_backend
-from gemmery.backends.emulator import compiler, limits
-from gemmery.codegen.launch import Launch, Schedule
-from gemmery.codegen.lower import lower
-from gemmery.codegen.schema import Address, Struct, TensorMap
-from gemmery.codegen.source import Source, define
-from gemmery.planning.target import Target
+from gemmery.kernels.launch import Launch, LaunchList
+from gemmery.kernels.schema import Address, Struct, TensorMap
+from gemmery.kernels.source import Source, structs
+from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import F16
+from gemmery.runtime import pipeline
+from gemmery.runtime.emulator import compiler, limits
+from gemmery.runtime.memo import MEMO
+from gemmery.selection.select import emit
 
 WGMMA = gm.Config(tile=(128, 128, 64), cluster=(2, 1), pingpong=False, stages=3, split_k=1)
 MMA = gm.Config(mainloop="mma", tile=(64, 64, 32), warps=(2, 2, 1), split_k=1)
@@ -30,12 +29,11 @@ def lowering(monkeypatch):
     """Replaces what the back ends launch."""
 
     def replace_with(function):
-        for module in (cuda_backend, emulator_backend):
-            monkeypatch.setattr(module, "lower", function)
+        monkeypatch.setattr(pipeline, "emit", function)
 
-    dispatch.remembered.forget()
+    MEMO.forget()
     yield replace_with
-    dispatch.remembered.forget()
+    MEMO.forget()
 
 
 # The kernel, the text to change, what it becomes, and how that shows. A race may show in several ways.
@@ -48,18 +46,18 @@ FAULTS = {
         "ptx::wait(empty(), phase);",
         r"deadlock\n.*waiting at mbarrier 0x",
     ),
-    "early release": (WGMMA, "ptx::wgmma_wait<!A_IN_REGISTERS>();", "", "wrong"),
-    "no wait for the sums": (WGMMA, "ptx::wgmma_wait<0>();", "", "wrong"),
+    "early release": (WGMMA, "ptx::wgmma_wait<!Pipeline::A_IN_REGISTERS>();", "", "wrong"),
+    "no wait for the accumulators": (WGMMA, "ptx::wgmma_wait<0>();", "", "wrong"),
     "wrong swizzle in a descriptor": (WGMMA, "u64(1) << 62", "u64(2) << 62", "wrong|wgmma reads"),
     "wrong swizzle in the store": (WGMMA, "row * PITCH / 128 % (PITCH / 16) * 16", "0", "wrong"),
-    "no wait for a store": (WGMMA, "ptx::wait_stores<BUFFERS - 1>();", ";", "wrong|since threads wrote it"),
+    "no wait for a store": (WGMMA, "ptx::wait_stores<Store::BUFFERS - 1>();", ";", "wrong|since threads wrote it"),
     "one buffer taken for two": (
         replace(WGMMA, tile=(192, 192, 64), stages=4),
-        "ptx::wait_stores<BUFFERS - 1>();",
+        "ptx::wait_stores<Store::BUFFERS - 1>();",
         "ptx::wait_stores<1>();",
         "wrong|since threads wrote it",
     ),
-    "no proxy fence": (WGMMA, "if constexpr (TMA_STORES) ptx::fence_async();", "", "no proxy fence"),
+    "no proxy fence": (WGMMA, "if constexpr (Store::TMA) ptx::fence_async();", "", "no proxy fence"),
     "early exit": (WGMMA, "ptx::wait_stores<0>();", ";", "exits before its tensor store"),
     "a shared address without its block": (
         WGMMA,
@@ -74,7 +72,7 @@ FAULTS = {
         "",
         "before the wait for the previous kernel",
     ),
-    "no wait for copies": (MMA, "ptx::wait_copies<STAGES - 2>();", "", "wrong"),
+    "no wait for copies": (MMA, "ptx::wait_copies<Pipeline::STAGES - 2>();", "", "wrong"),
     "no mask on stores": (
         MMA,
         "if (holds<I>(row, column + i)) ptx::store_global",
@@ -90,8 +88,8 @@ FAULTS = {
     ),
     "outside shared memory": (
         MMA,
-        "ptx::shared_base() + stage * STAGE_BYTES",
-        "ptx::shared_base() + (stage + 1) * STAGE_BYTES",
+        "ptx::shared_base() + stage * Pipeline::STAGE_BYTES",
+        "ptx::shared_base() + (stage + 1) * Pipeline::STAGE_BYTES",
         "shared address 0x.* are outside",
     ),
 }
@@ -103,10 +101,9 @@ def test_planted_faults_are_caught(lowering, rng, fault):
     a, b, out = integers(rng, (250, 520), "f16"), integers(rng, (520, 504), "f16"), guarded((250, 504), "f16")
 
     def faulty(*args):
-        schedule = lower(*args)
-        (launch,) = schedule.launches
+        (launch,) = emit(*args)
         assert old in launch.source.body
-        return Schedule([replace(launch, source=replace(launch.source, body=launch.source.body.replace(old, new)))])
+        return LaunchList([replace(launch, source=replace(launch.source, body=launch.source.body.replace(old, new)))])
 
     def run_seeds():
         for seed in range(4):
@@ -119,12 +116,14 @@ def test_planted_faults_are_caught(lowering, rng, fault):
         return "right"
 
     assert run_seeds() == "right"
-    dispatch.remembered.forget()
+    MEMO.forget()
     lowering(faulty)
     assert re.search(message, run_seeds())
 
 
 PRIMITIVES = """
+#include <Block>
+#include <Params>
 KERNEL(Params) {
   const u32 t = ptx::thread(), rank = ptx::block() % 2, slot = ptx::shared_base() + 4 * t;
   ptx::await_previous_kernel();
@@ -135,7 +134,7 @@ KERNEL(Params) {
   const u32 remote = ptx::load_remote(slot, rank ^ 1);
   ptx::sync_cluster();
   const Vector<u32, 4> results = {across_warps, remote, ptx::shuffle(t, 31 - t % 32), ptx::ballot(t % 32 < 3)};
-  ptx::store_global(params.out + 16 * (1 + ptx::block() * THREADS + t), results);
+  ptx::store_global(params.out + 16 * (1 + ptx::block() * Block::THREADS + t), results);
   ptx::atomic_add(params.out, t);
 }
 """
@@ -143,9 +142,11 @@ KERNEL(Params) {
 
 def test_named_barriers_remote_memory_shuffles_and_atomics(kernels, lowering):
     params = Struct("Params", out="u64")
-    source = Source.assemble("primitives", params, [define({"THREADS": 128, "RESIDENT_BLOCKS": 1})], [])
-    launch = Launch(replace(source, body=source.body + PRIMITIVES), params.pack({"out": Address(2)}), 4, 128, 512, 2)
-    lowering(lambda *_: Schedule([launch]))
+    provided = {"Entry": PRIMITIVES} | structs(Block={"THREADS": 128, "RESIDENT": 1})
+    launch = Launch(
+        Source.assemble("primitives", "Entry", params, provided), params.pack({"out": Address(2)}), 4, 128, 512, 2
+    )
+    lowering(lambda *_: LaunchList([launch]))
     out = np.zeros((513, 4), np.int32)
     kernels.matmul(np.zeros((513, 1), np.int8), np.zeros((1, 4), np.int8), out=out)
     block, t = np.divmod(np.arange(512), 128)

@@ -8,9 +8,9 @@ import pytest
 from harness import assert_exact, integers, needs_nvrtc, wide
 
 import gemmery as gm
-from gemmery.backends import cache
-from gemmery.backends.cuda import compiler, driver
-from gemmery.planning.target import Target
+from gemmery.kernels import cache
+from gemmery.kernels.target import Target
+from gemmery.runtime.cuda import compiler, driver
 
 A = np.ones((2, 64), np.float16)
 
@@ -77,7 +77,7 @@ with pytest.MonkeyPatch.context() as patch:
         patch.delattr(torch._C, name, raising=False)
     patch.delattr(torch._C._dynamo.guards, "TensorGuards")
     patch.setattr(torch, "Tensor", object)
-    import gemmery.frameworks.torch_internals
+    import gemmery.interop.torch.internals
 a = torch.ones(8, 8, device="{place}", requires_grad=True)
 for _ in range(2):
     assert (gm.matmul(a.detach(), a.detach()) == 8).all()
@@ -111,7 +111,7 @@ def test_a_gpu_without_memory_pools(rng, monkeypatch):
 def test_a_green_contexts_default_stream_is_the_callers():
     program = """
 from cuda.bindings import driver as cuda
-from gemmery.backends.cuda.driver import check
+from gemmery.runtime.cuda.driver import check
 a, b = torch.zeros(512, 512, device="cuda").half(), torch.ones(512, 512, device="cuda").half()
 gm.matmul(a, b), torch.cuda._sleep(1), a.add_(0), torch.cuda.synchronize()
 everything = check(cuda.cuDeviceGetDevResource(0, cuda.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM), "")

@@ -74,7 +74,7 @@ def test_things_that_are_not_plain_arrays():
         ({"mainloop": "mma", "tile": (128, 128, 32), "warps": (3, 2, 1)}, "do not divide"),
         ({"instruction": (16, 8, 16), "tile": (48, 64, 32), "warps": (2, 2, 1)}, r"multiple of \(16, 8, 16\)"),
         ({"instruction": (16, 8, 32)}, "its instructions for float16"),
-        ({"accumulator": "int32"}, "sums float16 in"),
+        ({"accumulator": "int32"}, "accumulates float16 in"),
         ({"scheduler": "host"}, "grouped_matmul only"),
     ],
 )
@@ -138,7 +138,7 @@ def test_importing_loads_no_framework_and_missing_bindings_are_explained():
 import sys, gemmery as gm
 assert not {"torch", "cupy", "jax", "cuda", "typer", "rich"} & set(sys.modules)
 sys.modules["cuda"] = None
-from gemmery.backends.cuda import compiler
+from gemmery.runtime.cuda import compiler
 for call in (compiler.version, lambda: gm.device("cuda")):
     try:
         call()

@@ -69,10 +69,12 @@ print(product(), product(), int(driver.cuCtxGetCurrent()[1]))
 def test_a_loaded_nvrtc_finds_the_same_cached_kernel_without_its_bindings(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMERY_CACHE_DIR", str(tmp_path))
     look_up = """
-from gemmery.backends.cuda.compiler import cubin_of
-from gemmery.codegen.group import _upload_source
-from gemmery.planning.target import Target
-cubin_of(_upload_source(496), Target.named("sm_90"))
+from gemmery.kernels.launch import LaunchList
+from gemmery.kernels.schedulers.upload import Packed, upload
+from gemmery.kernels.target import Target
+from gemmery.runtime.cuda.compiler import cubin_of
+upload(Packed(bytearray(16)), launches := LaunchList())
+cubin_of(launches.in_order[0].source, Target.named("sm_90"))
 print(gm.cache_info().compiles, "cuda.bindings.nvrtc" in sys.modules)
 """
     library = pytest.importorskip("cuda.pathfinder").load_nvidia_dynamic_lib("nvrtc").abs_path

@@ -6,10 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from harness import assert_exact, assert_guards_intact, guarded, integers, wide
+from harness import assert_exact, assert_guards_intact, guarded, integers, job_of, wide
 
 import gemmery as gm
-from gemmery.backends.cuda import driver
+from gemmery.runtime.cuda import driver
+from gemmery.selection.select import emit, select
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -119,8 +120,9 @@ def test_stream_k_with_more_blocks_than_can_be_resident(mainloop, monkeypatch):
     sms, config = gpu.target.sms, gm.Config(mainloop=mainloop, split_k="stream")
     monkeypatch.setattr(gpu, "target", replace(gpu.target, sms=40 * sms))
     a, b = whole(1000, 16392), whole(16392, 1000)
-    plan = gm.plan(gm.matmul, a, b, config=config)
-    assert plan.schedule.products[0][1].blocks > (1 if mainloop == "wgmma" else 16) * sms
+    plan, job = gm.plan(gm.matmul, a, b, config=config), job_of(gm.matmul, a, b)
+    launch, _ = emit(job, select(job, config, gpu.target))
+    assert launch.blocks > (1 if mainloop == "wgmma" else 16) * sms
     assert torch.equal(plan(a, b), exact(a, b))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, assert_guards_intact, guarded, integers, wide
+from harness import Backend, assert_exact, assert_guards_intact, choices_of, guarded, integers, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -70,10 +70,9 @@ def test_members_may_be_empty_odd_or_laid_out_differently(backend, rng, dtype, o
 @pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
 def test_narrow_groups_run_on_wgmma_and_an_odd_member_runs_apart(rng, dtype):
     a = [integers(rng, (64, k), dtype) for k in (64, 128, 33, 256)]
-    with gm.device("emulator"):
-        plan = gm.plan(gm.grouped_matmul, a, [x.T for x in a])
-    assert [choice.config.mainloop for choice, _ in plan.schedule.products] == ["wgmma", "wgmma"]
-    assert [choice.kernel.thread_copy(0).asynchronous for choice, _ in plan.schedule.products] == [True, False]
+    choices = choices_of(gm.grouped_matmul, a, [x.T for x in a])
+    assert [choice.config.mainloop for choice in choices] == ["wgmma", "wgmma"]
+    assert [sorted(index for index, _ in choice.group.members) for choice in choices] == [[0, 1, 3], [2]]
 
 
 def test_c_and_args_are_shared_or_listed(backend, rng):

@@ -7,12 +7,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, guarded, holding, integers, numpy_type, wide
+from harness import Backend, assert_exact, guarded, holding, integers, launches_of, numpy_type, wide
 
 import gemmery as gm
-from gemmery.codegen.lower import lower
-from gemmery.dispatch import job_of
-from gemmery.planning.target import Target
 
 SQUARE = np.ones((8, 8), np.float16)
 
@@ -25,10 +22,6 @@ def ones(*shape, dtype="f16"):
 def alternating(axes):
     """Two operands whose batch axes, of two matrices each, cannot be merged."""
     return (np.ones((*itertools.islice(itertools.cycle(pair), axes), 1, 1), np.float16) for pair in ((2, 1), (1, 2)))
-
-
-def planned(product, *operands, arch="sm_90", **keywords):
-    return lower(job_of(product.__wrapped__(*operands, **keywords)), gm.Config(), Target.named(arch))
 
 
 def peak_bytes(function):
@@ -83,7 +76,7 @@ def test_too_many_tiles_are_refused_before_the_result_is_allocated():
 def test_the_largest_sizes_can_be_planned():
     most, one = PAST - 1, np.ones((1, 8), np.float16)
     for a, b in ((ones(most, 1), one), (one.T, ones(1, most)), (ones(8, most), ones(most, 8))):
-        assert all(0 < launch.blocks < 2**31 for launch in planned(gm.matmul, a, b).launches)
+        assert all(0 < launch.blocks < 2**31 for launch in launches_of(gm.matmul, a, b))
     assert gm.matmul(*alternating(13)).sum() == 2**13
 
 
@@ -98,8 +91,8 @@ def test_the_most_batch_axes(backend, rng):
 def test_any_number_of_bs_has_a_kernel(arch, dtype):
     a = guarded((256, 256), dtype)
     for count, b in itertools.product(range(1, 9), (a, a.T)):
-        assert planned(gm.matmul, a, (b,) * count, arch=arch).products
-        assert planned(gm.grouped_matmul, [a], [(b,) * count], arch=arch).products
+        assert launches_of(gm.matmul, a, (b,) * count, arch=arch)
+        assert launches_of(gm.grouped_matmul, [a], [(b,) * count], arch=arch)
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("f32", 3), ("bf16", 5), ("f16", 8)])
@@ -126,14 +119,14 @@ def test_the_most_args_outputs_numbers_and_steps(backend, rng):
 
 def test_the_most_arrays_fit_among_a_kernels_parameters():
     a = guarded((256, 256), "i8")
-    schedule = planned(gm.matmul, a, (a,) * 8, epilogue=lambda *x: x[:64], args=(*[a] * 64, *[1] * 510))
-    assert max(len(launch.params.data) for launch in schedule.launches) <= 32_764
+    launches = launches_of(gm.matmul, a, (a,) * 8, epilogue=lambda *x: x[:64], args=(*[a] * 64, *[1] * 510))
+    assert max(len(launch.params.data) for launch in launches) <= 32_764
 
 
 def a_group(count, fresh):
     memory = np.empty((64, 4096), np.float16)
     a = [memory[: 8 + index % 56, : 8 * (fresh + index // 56)] for index in range(count)]
-    return lambda: planned(gm.grouped_matmul, a, [each.T for each in a])
+    return lambda: launches_of(gm.grouped_matmul, a, [each.T for each in a])
 
 
 def column_blocks(count, fresh):
@@ -147,7 +140,7 @@ def ragged_on_the_host(count, fresh):
 
 
 def a_long_epilogue(count, fresh):
-    return lambda: planned(gm.matmul, SQUARE, SQUARE, epilogue=lambda x: sum([x] * (count + fresh % 8), x))
+    return lambda: launches_of(gm.matmul, SQUARE, SQUARE, epilogue=lambda x: sum([x] * (count + fresh % 8), x))
 
 
 # From a size, and a number that keeps every cache from knowing the call, to the work; and the usual size.
@@ -156,10 +149,10 @@ JOBS = {
     "outputs side by side": (column_blocks, 100),
     "groups on the host": (ragged_on_the_host, 256),
     "steps of an epilogue": (a_long_epilogue, 90),
-    "M, N and K": (lambda n, fresh: lambda: planned(gm.matmul, ones(n + fresh, n), ones(n, n)), 8192),
-    "matrices": (lambda n, fresh: lambda: planned(gm.matmul, ones(n, fresh, 64), ones(n, 64, 64)), 65536),
+    "M, N and K": (lambda n, fresh: lambda: launches_of(gm.matmul, ones(n + fresh, n), ones(n, n)), 8192),
+    "matrices": (lambda n, fresh: lambda: launches_of(gm.matmul, ones(n, fresh, 64), ones(n, 64, 64)), 65536),
     "groups": (
-        lambda n, fresh: lambda: planned(gm.ragged_matmul, ones(fresh, 64), ones(n, 64, 64), ones(n, dtype="i32")),
+        lambda n, fresh: lambda: launches_of(gm.ragged_matmul, ones(fresh, 64), ones(n, 64, 64), ones(n, dtype="i32")),
         256,
     ),
 }

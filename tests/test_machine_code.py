@@ -7,14 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, integers, needs_nvrtc, wide
+from harness import Backend, assert_exact, integers, launches_of, needs_nvrtc, wide
 
 import gemmery as gm
-from gemmery.backends.cuda import compiler
-from gemmery.codegen.lower import lower
-from gemmery.dispatch import job_of
-from gemmery.planning.multistage import MMA_TILES
-from gemmery.planning.target import Target
+from gemmery.kernels.mainloops.multistage.mma import Mma
+from gemmery.kernels.target import Target
+from gemmery.runtime.cuda import compiler
 
 NVDISASM = next((path for folder in sys.path for path in Path(folder).glob("nvidia/*/bin/nvdisasm")), None)
 NO_BARRIER = 7
@@ -67,12 +65,12 @@ def is_used_early(instructions, labels, start):
 @pytest.mark.skipif(not NVDISASM, reason="needs the package nvidia-cuda-nvdisasm")
 @pytest.mark.parametrize("split_k", [1, 2])
 @pytest.mark.parametrize(
-    ("tile", "warps"), [(tile, warps) for tile, warps in MMA_TILES if tile[0] * tile[1] <= 2048 * warps[0] * warps[1]]
+    ("tile", "warps"), [(tile, warps) for tile, warps in Mma.tiles if tile[0] * tile[1] <= 2048 * warps[0] * warps[1]]
 )
 def test_every_f64_mma_is_waited_for(tile, warps, split_k, tmp_path):
     a, target = np.ones((256, 256)), Target.named("sm_90")
     config = gm.Config(mainloop="mma", tile=(*tile[:2], tile[2] // 8), warps=warps, split_k=split_k)
-    ((_, launch),) = lower(job_of(gm.matmul.__wrapped__(a, a.T)), config, target).products
+    launch, *_ = launches_of(gm.matmul, a, a.copy().T, config=config)
     instructions, labels = disassemble(compiler.compile_text(launch.source.text(), target)[0], tmp_path)
     mmas = [at for at, (text, _, _) in enumerate(instructions) if text.startswith("DMMA")]
     assert mmas

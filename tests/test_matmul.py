@@ -154,7 +154,9 @@ def test_a_zero_factor_leaves_its_term_unread(backend, rng, split_k):
 @pytest.mark.parametrize(("a_shape", "b_shape"), [((0, 8), (8, 8)), ((8, 8), (8, 0)), ((0, 8, 8), (8, 8))])
 def test_an_empty_result_launches_nothing(kernels, a_shape, b_shape):
     a, b = guarded(a_shape, "f16", pad=3), guarded(b_shape, "f16", pad=3)
-    assert kernels.run(lambda *ab: gm.plan(gm.matmul, *ab), a, b).schedule.launches == []
+    before = gm.cache_info()
+    assert kernels.matmul(a, b).size == 0
+    assert gm.cache_info() == before
 
 
 def test_no_k_still_runs_the_epilogue(backend):

@@ -13,7 +13,7 @@ import pytest
 from harness import assert_exact, guarded, holding, integers, wide
 
 import gemmery as gm
-from gemmery.backends import cache
+from gemmery.kernels import cache
 
 
 @pytest.fixture

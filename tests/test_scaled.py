@@ -92,9 +92,9 @@ def test_16_bit_activations_with_fp8_weights(backend, rng, m, block):
 
 
 def test_thin_products_convert_weights_inside_the_kernel(rng):
+    weights = integers(rng, (2048, 2048), "e4m3", "n")
     with gm.device("emulator", sms=132):
-        plan = gm.plan(gm.matmul, integers(rng, (8, 2048), "bf16"), integers(rng, (2048, 2048), "e4m3", "n"))
-    assert "gemmery_pack" not in [launch.source.name for launch in plan.schedule.launches]
+        assert gm.plan(gm.matmul, integers(rng, (8, 2048), "bf16"), weights).workspace_bytes < weights.nbytes
 
 
 def test_numbers_scale_any_type_and_transpose(backend, rng):

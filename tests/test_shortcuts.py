@@ -3,7 +3,6 @@
 import pytest
 
 import gemmery as gm
-from gemmery import api, plans
 
 torch = pytest.importorskip("torch")
 
@@ -24,8 +23,7 @@ def product(request, a):
 
 
 def test_a_repeated_call_is_not_looked_up(a, product, monkeypatch):
-    for module in (api, plans):
-        monkeypatch.setattr(module, "look_up", None)
+    monkeypatch.setattr("gemmery.runtime.pipeline.request_of", None)
     assert torch.equal(product(a + 1, a - 1), (a + 1) @ (a - 1))
 
 

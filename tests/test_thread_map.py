@@ -9,10 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmery as gm
-from gemmery import dispatch
-from gemmery.backends.emulator import backend as emulator_backend
-from gemmery.codegen.lower import lower
-from gemmery.codegen.parameters import divisor_values
+from gemmery.kernels.parameters import divisor_values
 
 
 def cases(name):
@@ -110,25 +107,14 @@ def test_known_tile_orders(case):
 
 
 @pytest.mark.parametrize("band", [1, 2, 8])
-def test_kernels_take_tiles_in_that_order(band, monkeypatch):
-    """One block runs a kernel that is told of only the first few tiles."""
-    a = np.ones((5 * 64, 64), np.float16)
+def test_kernels_take_tiles_in_that_order(band):
+    """Tiles go to one block in turn, and the kernel's own op counts how many elements came before."""
+    count = gm.ops.define("count", cuda="[] { static int seen = 0; return T(seen++); }()", numpy=lambda x: x)
+    a, b = np.ones((5 * 64, 64), np.float16), np.ones((64, 3 * 64), np.float16)
     config = gm.Config(tile=(64, 64, 64), cluster=(1, 1), pingpong=False, split_k=1, band=band)
-    order = []
-
-    def stopping_early(*args):
-        schedule = lower(*args)
-        at = schedule.launches[0].source.params.fields["grid"][2]
-        schedule.launches[0].params.data[at] = len(order) + 1
-        return schedule
-
-    monkeypatch.setattr(emulator_backend, "lower", stopping_early)
-    for _ in range(15):
-        with gm.device("emulator", sms=1):
-            done = gm.matmul(a, a[:192].T, out=np.zeros((320, 192), np.float16), config=config)[::64, ::64]
-        dispatch.remembered.forget()
-        order += sorted(set(map(tuple, np.argwhere(done).tolist())) - set(order))
-    assert order == gm.tile_order(5, 3, band)
+    with gm.device("emulator", sms=1):
+        seen = gm.matmul(a, b, epilogue=count, out_dtype="f32", config=config)[::64, ::64]
+    assert sorted(np.ndindex(5, 3), key=seen.__getitem__) == gm.tile_order(5, 3, band)
 
 
 @given(st.integers(0, 2**31 - 1), st.integers(1, 2**31 - 1) | st.integers(1, 300))

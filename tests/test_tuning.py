@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, holding, integers, wide
+from harness import Backend, assert_exact, holding, integers, job_of, wide
 
 import gemmery as gm
-from gemmery import dispatch, tuning
-from gemmery.backends import store
-from gemmery.backends.cuda.backend import schedule_of, store_entry
-from gemmery.codegen.lower import lower
-from gemmery.planning.target import Target
+from gemmery.kernels.target import Target
+from gemmery.runtime.cuda import tuner
+from gemmery.runtime.memo import MEMO
+from gemmery.selection import store
+from gemmery.selection.select import emit, select
 
 H100 = SimpleNamespace(name="NVIDIA H100 80GB HBM3", target=Target.named("sm_90"))
 UNUSUAL = gm.Config(mainloop="mma", tile=(32, 64, 64), warps=(2, 2, 1), split_k=2)
@@ -26,20 +26,20 @@ VERSION_1 = Path(__file__).parent / "data" / "tuning-1"
 def directory(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "store_directory", lambda: tmp_path / "tuning")
     yield tmp_path / "tuning"
-    dispatch.remembered.forget()
+    MEMO.forget()
 
 
 def job(m=256, dtype="f16", **keywords):
     a = holding(np.ones((m, 512)), dtype)
-    return dispatch.job_of(gm.matmul.__wrapped__(a, holding(np.ones((512, 128)), dtype, "n"), **keywords))
+    return job_of(gm.matmul, a, holding(np.ones((512, 128)), dtype, "n"), **keywords)
 
 
 def chosen(job, config=None, gpu=H100):
-    return schedule_of(job, config or gm.Config(), gpu).products[0][0].config
+    return select(job, config, gpu.target, gpu.name)[0].config
 
 
 def keep(job, config=UNUSUAL, asked=None):
-    entry = store_entry(job, asked or gm.Config(), H100)
+    entry = store.Entry.of(H100.name, H100.target, job, asked or gm.Config())
     entry.write(config, 1.0, 2.0)
     return entry.path
 
@@ -69,7 +69,7 @@ def test_what_version_1_stored_still_opens(monkeypatch):
     jobs = [
         job(),
         job(epilogue=lambda acc, bias: gm.ops.gelu(acc + bias) * 2, args=(holding(np.ones(128), "f32", shift=1),)),
-        dispatch.job_of(gm.grouped_matmul.__wrapped__([a, a[:8]], [a, a])),
+        job_of(gm.grouped_matmul, [a, a[:8]], [a, a]),
     ]
     assert [chosen(each).tile for each in jobs] == [UNUSUAL.tile] * len(list(VERSION_1.iterdir()))
 
@@ -112,7 +112,7 @@ def test_a_kernel_that_cannot_exist_is_reported():
 def test_concurrent_writers_lose_no_entry(tmp_path, monkeypatch):
     program = """
 import sys, gemmery as gm
-from gemmery.backends.store import Entry
+from gemmery.selection.store import Entry
 for m in [*range(20 * int(sys.argv[1]), 20 * int(sys.argv[1]) + 20), -1]:
     Entry("GPU", {"m": m}, gm.Config()).write(gm.Config(band=m + 2), 1, 1)
 """
@@ -124,9 +124,9 @@ for m in [*range(20 * int(sys.argv[1]), 20 * int(sys.argv[1]) + 20), -1]:
 
 def test_candidates_start_with_the_default_and_obey_the_config():
     asked = gm.Config(cluster=(1, 1))
-    configs = list(tuning.candidates(job(), asked, H100.target))
-    assert configs[0] == lower(job(), asked, H100.target).products[0][0].config
-    assert len(configs) >= tuning.CANDIDATES
+    configs = list(tuner.candidates(job(), asked, H100.target))
+    assert configs[0] == chosen(job(), asked)
+    assert len(configs) >= tuner.CANDIDATES
     assert {config.cluster for config in configs} == {(1, 1)}
 
 
@@ -157,7 +157,7 @@ def test_tuning_touches_no_array_and_is_used_from_then_on(rng, directory):
     stored = json.loads(path.read_text())
     assert 0 < stored["microseconds"] <= stored["default_microseconds"]
     path.write_text(json.dumps(stored | {"config": UNUSUAL.given()}))
-    dispatch.remembered.forget()
+    MEMO.forget()
     assert cuda.plan(gm.matmul, a, b, c=c, out=c).config.tile == UNUSUAL.tile != plan.config.tile
     cuda.matmul(a, b, c=c, out=c)
     assert_exact(c, before + wide(a) @ wide(b))
@@ -180,11 +180,8 @@ def test_every_product_is_tuned_from_host_arrays(rng, product):
 @pytest.mark.gpu
 def test_a_wrong_candidate_stops_the_tuner(rng, directory, monkeypatch):
     a = integers(rng, (64, 64), "f16")
-    monkeypatch.setattr(
-        tuning,
-        "reference",
-        lambda _, target: lower(dispatch.job_of(gm.matmul.__wrapped__(a.T, a)), gm.Config(), target),
-    )
+    other = job_of(gm.matmul, a.T, a.copy())
+    monkeypatch.setattr(tuner, "reference", lambda _, target: emit(other, select(other, None, target)))
     with gm.device("cuda"), pytest.raises(gm.DeviceError, match="wrong result"):
         gm.tune(gm.matmul, a, a, config=gm.Config(mainloop="mma"))
     assert not directory.exists()

@@ -48,7 +48,7 @@ def test_only_the_steps_that_a_wide_value_reaches_are_wide():
     a, ids = np.ones((8, 8), np.float16), np.arange(8)
     with gm.device("emulator"):
         source = gm.plan(gm.matmul, a, a, epilogue=lambda s, i: gm.ops.gelu(s * (i != 3)), args=(ids,)).source
-    body = source[source.index("epilogue(const Number*") :].partition("return")[0]
+    body = source[source.index(" epilogue(const ") :].partition("return")[0]
     assert (body.count("<i64>"), body.count("<double>")) == (1, 0)
 
 
@@ -90,7 +90,9 @@ def test_what_int8_cannot_hold_gives_its_block_a_nan_scale(backend, bad):
 @pytest.mark.parametrize("name", ["emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("ragged_k", [False, True])
 def test_wrong_ends_give_integers_their_least_value(rng, name, ragged_k, monkeypatch):
-    monkeypatch.setattr("gemmery.dispatch.check_ends", lambda *_: None)  # As on a GPU, where the host cannot see them.
+    monkeypatch.setattr(
+        "gemmery.problem.job.check_ends", lambda *_: None
+    )  # As on a GPU, where the host cannot see them.
     a, b = integers(rng, (48, 48), "i8"), integers(rng, (48, 16) if ragged_k else (3, 48, 16), "i8")
     outs = tuple(guarded((3, 48, 16) if ragged_k else (48, 16), dtype) for dtype in ("i32", "i8", "f32"))
     Backend(name).ragged_matmul(a, b, holding([24, 8, 16], "i32"), epilogue=lambda s: (s, s, s), out=outs)

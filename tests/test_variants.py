@@ -7,12 +7,18 @@ import functools
 
 import numpy as np
 import pytest
-from harness import LAYOUTS, Backend, assert_exact, assert_guards_intact, guarded, integers, wide
+from harness import (
+    LAYOUTS,
+    Backend,
+    assert_exact,
+    assert_guards_intact,
+    choices_of,
+    guarded,
+    integers,
+    wide,
+)
 
 import gemmery as gm
-from gemmery.codegen.lower import lower
-from gemmery.dispatch import job_of
-from gemmery.planning.target import Target
 
 PRODUCTS = [
     *((dtype, dtype, layout, None) for dtype in ("bf16", "f32", "f64") for layout in LAYOUTS),
@@ -31,10 +37,9 @@ def variants(product, m, n, k):
     a_type, b_type, layout, precision = product
     rng = np.random.default_rng(0)
     a, b = integers(rng, (m, k), a_type, layout[0], align=True), integers(rng, (k, n), b_type, layout[1], align=True)
-    job = job_of(gm.matmul.__wrapped__(a, b, precision=precision))
-    chosen = lower(job, gm.Config(), Target.named("sm_90")).products[0][0]
-    configs = {(id(choice.kernel), choice.split_k != 1): choice.config for choice in chosen.rivals(gm.Config())}
-    return a, b, sorted(configs.values(), key=repr), wide(a) @ wide(b), job.members[0].outs[0].dtype.name
+    (chosen,) = choices_of(gm.matmul, a, b, precision=precision)
+    configs = {id(choice.spec): choice.config for choice in chosen.rivals()}
+    return a, b, sorted(configs.values(), key=repr), wide(a) @ wide(b), chosen.problem.outs[0].dtype.name
 
 
 @pytest.mark.parametrize("product", PRODUCTS, ids=lambda product: "-".join(filter(None, product)))

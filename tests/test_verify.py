@@ -11,12 +11,12 @@ import pytest
 from harness import NO_GPU
 
 import gemmery as gm
-from gemmery.backends.emulator.backend import EmulatedExecutable
 from gemmery.cli.fuzz import Array, Device, check, reference
 from gemmery.cli.fuzz.case import arrays_in
 from gemmery.cli.fuzz.variations import trials
 from gemmery.problem.dtypes import OPERAND_TYPES, OUTPUT_TYPES
 from gemmery.problem.rounding import round_to
+from gemmery.runtime.emulator.backend import EmulatedExecutable
 
 
 def verified(gemmery, options):

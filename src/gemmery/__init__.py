@@ -1,18 +1,18 @@
 """Matrix products with their own GPU kernels, generated from Python and compiled at run time."""
 
 from gemmery import blas, ops
-from gemmery.api import grouped_matmul, matmul, partitioned_matmul, ragged_matmul
-from gemmery.backends.cache import cache_info
-from gemmery.devices import device, memory_pool
-from gemmery.epilogue.thread_map import ThreadMap, TileShape
+from gemmery.api.devices import device, memory_pool
+from gemmery.api.plans import Plan, plan
+from gemmery.api.precompiling import precompile
+from gemmery.api.products import grouped_matmul, matmul, partitioned_matmul, ragged_matmul
+from gemmery.api.quantizing import quantize
+from gemmery.api.tuning import tune
 from gemmery.errors import ConfigError, DeviceError, DTypeError, GemmError, ShapeError
-from gemmery.operands import Mapped, Scaled
-from gemmery.planning.config import Config
-from gemmery.plans import Plan, plan
-from gemmery.precompiling import precompile
-from gemmery.quantizing import quantize
-from gemmery.schedule.order import tile_order
-from gemmery.tuning import tune
+from gemmery.kernels.cache import cache_info
+from gemmery.kernels.config import Config
+from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape
+from gemmery.kernels.schedulers.order import tile_order
+from gemmery.problem.operands import Mapped, Scaled
 
 __version__ = "0.1.0"
 

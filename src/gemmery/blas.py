@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from gemmery.api import matmul
-from gemmery.arithmetic import whole_number
+from gemmery.api.products import matmul
 from gemmery.errors import DTypeError, ShapeError
-from gemmery.frameworks import framework_of
+from gemmery.interop import library_of
+from gemmery.problem.arithmetic import whole_number
 from gemmery.problem.dtypes import FLOATS, dtype_of
 from gemmery.problem.overlap import overlaps_itself
 from gemmery.problem.view import View
@@ -53,8 +53,8 @@ def _matrices(
     descriptor: Descriptor, name: str, buffer: Any, offset: int, rows: int, columns: int, transposed: bool
 ) -> Any:
     """A (batch, rows, columns) view of a flat buffer."""
-    dtype, framework = dtype_of(descriptor.dtype, "the descriptor's dtype", FLOATS), framework_of(buffer)
-    (layout,), _ = framework.inspect([buffer], 0 if name == "c" else 1)
+    dtype, library = dtype_of(descriptor.dtype, "the descriptor's dtype", FLOATS), library_of([buffer], "gm.blas")
+    (layout,), _ = library.inspect([buffer], 0 if name == "c" else 1)
     given, shape = layout.dtype, layout.shape
     if isinstance(buffer, list | tuple) or dtype_of(given, name) is not dtype:
         raise DTypeError(
@@ -72,7 +72,7 @@ def _matrices(
     if end > shape[0]:
         raise ShapeError(f"{name} has {shape[0]} elements, but the descriptor and {name}_offset reach {end}")
     strides = (stride, 1, leading) if by_column else (stride, leading, 1)
-    matrices = framework.strided(buffer[offset if end else 0 :], (count, rows, columns), strides)
+    matrices = library.strided(buffer[offset if end else 0 :], (count, rows, columns), strides)
     if name == "c" and overlaps_itself(View.of(0, dtype, (count, rows, columns), strides)):
         raise ShapeError(
             f"the matrices of c overlap each other: stride_c is {stride}, for {count} matrices with ldc {leading}"

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.epilogue import operators
-from gemmery.epilogue.program import OPS, Op, register
-from gemmery.epilogue.recording import Traced
-from gemmery.epilogue.trace import dynamo_is_tracing
 from gemmery.errors import ConfigError
+from gemmery.expr import operators
+from gemmery.expr.program import OPS, Op, register
+from gemmery.expr.recording import Traced
+from gemmery.expr.trace import dynamo_is_tracing
 
 
 def define(
@@ -51,7 +51,7 @@ def _function(key: str) -> Callable[..., Any]:
             if type(value) is Traced:
                 return value.recording.call(key, *values)
         if dynamo_is_tracing():
-            from gemmery.epilogue.dynamo import apply_op
+            from gemmery.expr.dynamo import apply_op
 
             return apply_op(key, values)
         result = OPS[key].numpy(*values)

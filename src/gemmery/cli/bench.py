@@ -11,8 +11,6 @@ from typing import Annotated, Any
 
 import typer
 
-from gemmery.backends.cuda.compiler import compile_all
-from gemmery.backends.cuda.driver import gpu
 from gemmery.cli.benchmark import chart, run
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
@@ -20,6 +18,8 @@ from gemmery.cli.benchmark.workloads import Workload
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table, progress_bar
 from gemmery.cli.plot import check_can_plot
 from gemmery.errors import ConfigError, DeviceError
+from gemmery.runtime.cuda.compiler import compile_all
+from gemmery.runtime.cuda.driver import gpu
 
 RANDOM, LAYERS, HOST = "random", "layers", "host"
 NAMES = (*SUITES, RANDOM, LAYERS, HOST)

@@ -11,14 +11,15 @@ from typing import Annotated
 import typer
 
 import gemmery as gm
-from gemmery.backends import cache
-from gemmery.backends.cuda.compiler import compile_all
+from gemmery.api.precompiling import destination, row_counts, sources_over, target_of
 from gemmery.cli import problems
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table, progress_bar
-from gemmery.precompiling import destination, row_counts, sources_over, target_of
-from gemmery.problem.build import Job, build_member
+from gemmery.kernels import cache
 from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
-from gemmery.problem.form import Form, OperandForm
+from gemmery.problem.job import Job
+from gemmery.problem.signature import MATMUL, OperandSignature, Signature
+from gemmery.problem.validate import build_member
+from gemmery.runtime.cuda.compiler import compile_all
 
 app = typer.Typer(help="List, clear, fill or export the cache of compiled kernels.", no_args_is_help=True)
 
@@ -87,11 +88,11 @@ def compile_kernels(
     types = dtype_of(dtype, "--dtype", OPERAND_TYPES), dtype_of(b_dtype or dtype, "--b-dtype", OPERAND_TYPES)
     counts, where, asked = row_counts(problems.parse_rows(rows)), destination(arch, sms), config or gm.Config()
     target = target_of(where)
-    form = Form(
-        "matmul", (OperandForm(),) * 2, out_dtypes=(out_dtype,), precision=precision, batch_invariant=batch_invariant
+    signature = Signature(
+        MATMUL, (OperandSignature(),) * 2, out_dtypes=(out_dtype,), precision=precision, batch_invariant=batch_invariant
     )
     examples = [problems.operand_views(problems.Size(2, n, k), order, types) for n, k in shapes for order in orders]
-    jobs = [Job(form, [build_member(form, views)]) for views in examples]
+    jobs = [Job(signature, [build_member(signature, views)]) for views in examples]
     for job in jobs:
         sources_over(job, counts[-1:], asked, where)  # An impossible Config is refused before anything is written.
     with _explaining("write to the cache (GEMMERY_CACHE_DIR moves it)"):

@@ -7,25 +7,27 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 import typer
 
 import gemmery as gm
-from gemmery.backends.cuda import compiler
-from gemmery.backends.cuda.driver import gpu
 from gemmery.cli import problems
 from gemmery.cli.output import console, figure, print_table
 from gemmery.cli.plot import plot_kernel
-from gemmery.codegen.launch import Launch, Schedule
-from gemmery.codegen.lower import lower
-from gemmery.planning.cost import CYCLES_PER_MICROSECOND
-from gemmery.planning.multistage import MultistageKernel
-from gemmery.planning.select import Choice
-from gemmery.planning.target import Target
-from gemmery.planning.wgmma import WgmmaKernel
-from gemmery.problem.build import Job, build_member
+from gemmery.kernels.cost import Terms
+from gemmery.kernels.emit import source_of
+from gemmery.kernels.launch import Launch, LaunchList
+from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
-from gemmery.problem.form import Form, OperandForm
+from gemmery.problem.job import Job
+from gemmery.problem.signature import MATMUL, OperandSignature, Signature
+from gemmery.problem.validate import build_member
 from gemmery.problem.view import View
+from gemmery.runtime.cuda import compiler
+from gemmery.runtime.cuda.driver import gpu
+from gemmery.selection.choice import Choice
+from gemmery.selection.estimate import CYCLES_PER_MICROSECOND
+from gemmery.selection.select import emit, select
 
 RIVALS = 5
 
@@ -56,20 +58,19 @@ def explain(
         else View.packed(index, element, (batch, columns, rows)).transposed
         for index, (rows, columns, letter) in enumerate(((m, k, order[0]), (k, n, order[1])))
     )
-    form = Form("matmul", (OperandForm(), OperandForm()), out_dtypes=(out_dtype,), precision=precision)
-    schedule = lower(Job(form, [build_member(form, views)]), config or gm.Config(), target)
-    if not schedule.products:
+    signature = Signature(MATMUL, (OperandSignature(),) * 2, out_dtypes=(out_dtype,), precision=precision)
+    job = Job(signature, [build_member(signature, views)])
+    if not (choices := select(job, config, target)):
         raise gm.ShapeError(f"the result of {size} is empty, so no kernel runs")
-    choice, launch = schedule.products[0]
     if plot:
-        plot_kernel(choice, plot)
+        plot_kernel(choices[0], plot)
     if source:
-        typer.echo(launch.source.text())
+        typer.echo(source_of(choices[0].spec).text())
         return
     console.print(f"{size} {element} {order} on {target.name} with {target.sms} multiprocessors\n")
-    print_table(("", ""), _facts(choice, launch, schedule))
+    print_table(("", ""), _facts(choices[0], emit(job, choices)))
     console.print()
-    _print_reasons(choice, list(choice.rivals(config or gm.Config())))
+    _print_reasons(choices[0], list(choices[0].rivals()))
 
 
 def _print_reasons(choice: Choice, ranked: list[Choice]) -> None:
@@ -83,7 +84,10 @@ def _print_reasons(choice: Choice, ranked: list[Choice]) -> None:
         for each in shown
     ]
     print_table(
-        (f"why: lowest estimates of {len(ranked)} candidates", "µs at an H100's rates with any packing and reduction"),
+        (
+            f"why: lowest estimates of {len(ranked)} candidates",
+            "µs at a Hopper card's rates with any packing and reduction",
+        ),
         rows,
     )
     if shown[0] is not choice:
@@ -106,27 +110,26 @@ def _registers(launch: Launch, target: Target) -> str:
     return f"{report[2]} a thread at launch, {report[1]} bytes spilled" if report else "not reported by NVRTC"
 
 
-def _facts(choice: Choice, launch: Launch, schedule: Schedule) -> Iterator[tuple[str, str]]:
-    kernel, problem = choice.kernel, choice.setting.staged.problem
-    tiles = kernel.tiles(problem.m, problem.n) * problem.matrices
+def _listed(terms: Terms, unit: float, digits: int) -> str:
+    return ", ".join(
+        f"{name} {figure(value, digits)}" for name, term in terms.items() if (value := np.max(term) / unit)
+    )
+
+
+def _facts(choice: Choice, launches: LaunchList) -> Iterator[tuple[str, str]]:
+    spec, problem, estimate = choice.spec, choice.problem, choice.table().estimate
+    launch = next(each for each in launches if each.source is source_of(spec))
+    tiles = spec.tiles(problem.m, problem.n) * problem.matrices
     yield "kernel", str(choice.config)
-    for mainloop, reason in choice.setting.refusals.items():
+    for mainloop, reason in choice.among.refusals.items():
         yield f"not {mainloop}", reason
-    yield "launches", ", ".join(each.source.name for each in schedule.launches)
-    yield "tiles", f"{tiles * kernel.cluster_size:,}, in {tiles / kernel.resident_clusters:.2f} waves"
-    yield "blocks", f"{launch.blocks:,} of {launch.threads} threads, {kernel.resident_blocks} to a multiprocessor"
-    yield "shared memory", f"{kernel.shared_bytes:,} of {kernel.target.shared_bytes:,} bytes"
-    yield "registers", _registers(launch, kernel.target)
-    yield "workspace", f"{schedule.workspace_bytes:,} bytes"
-    if isinstance(kernel, MultistageKernel):
-        thread_map = kernel.thread_map
-        yield (
-            "thread map",
-            f"a warp's access is {thread_map.access_rows} rows of {thread_map.access_width} "
-            f"x {thread_map.elements_per_access} elements",
-        )
-        for name in ("shape", "count", "iterations", "delta"):
-            yield f"  {name}", str(getattr(thread_map, name))
-    elif isinstance(kernel, WgmmaKernel):
-        by = "the copy engine" if kernel.tma_stores else "masked stores"
-        yield "thread map", f"wgmma's own: each warp stages 16 x {kernel.piece} pieces of its fragments for {by}"
+    yield "launches", ", ".join(each.source.name for each in launches)
+    yield "tiles", f"{tiles * spec.cluster_size:,}, in {tiles / spec.resident_clusters:.2f} waves"
+    yield "blocks", f"{launch.blocks:,} of {launch.threads} threads, {spec.resident_blocks} to a multiprocessor"
+    yield "shared memory", f"{spec.shared_bytes:,} of {spec.target.shared_bytes:,} bytes"
+    yield "registers", _registers(launch, spec.target)
+    yield "workspace", f"{launches.workspace_bytes:,} bytes"
+    yield from spec.store.facts()
+    yield "estimate, µs", _listed(estimate.terms, CYCLES_PER_MICROSECOND, 1)
+    yield "  the product's bounds", _listed(estimate.bounds, CYCLES_PER_MICROSECOND, 1)
+    yield "  a K step's, in cycles", _listed(estimate.step_bounds, 1, 0)

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from importlib import metadata
 
 import gemmery as gm
-from gemmery.backends.cache import cache_directory
-from gemmery.backends.cuda import compiler, driver
-from gemmery.backends.emulator import compiler as host_compiler
 from gemmery.cli.output import JsonOption, print_json, print_table
+from gemmery.kernels.cache import cache_directory
+from gemmery.runtime.cuda import compiler, driver
+from gemmery.runtime.emulator import compiler as host_compiler
 
 
 def _gpus() -> str:

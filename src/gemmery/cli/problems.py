@@ -12,8 +12,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from gemmery.errors import ConfigError, ShapeError
-from gemmery.planning.config import Config
-from gemmery.plans import Plan
+from gemmery.kernels.config import Config
 from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import MAX_EXTENT
 from gemmery.problem.view import View
@@ -116,7 +115,7 @@ _CONFIG_OPTIONS: dict[str, tuple[type, str]] = {
     "stages": (int, "K steps held in shared memory."),
     "cluster": (str, "Blocks along MxN."),
     "pingpong": (bool, "Two warpgroups take tiles in turn."),
-    "accumulator": (str, "The type of the sums."),
+    "accumulator": (str, "The type of the accumulators."),
     "band": (int, "The height of a band of tiles."),
     "prefetch": (int, "K steps of B to ask for early."),
     "split_k": (str, "A count, or stream."),
@@ -156,11 +155,7 @@ def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
 def config_summary(config: Config) -> str:
     assert config.tile and config.warps
     words = [f"{config.mainloop} {Size(*config.tile)}"]
-    words += [f"warps {Size(*config.warps)}"] * (config.mainloop != "wgmma")
+    words += [f"warps {Size(*config.warps)}"] * (config.cluster is None)  # With clusters, the tile tells.
     words += [f"cluster {config.cluster[0]}x{config.cluster[1]}"] if config.cluster and config.cluster != (1, 1) else []
     words += ["pingpong"] * bool(config.pingpong) + [f"split {config.split_k}"] * (config.split_k != 1)
     return ", ".join(words)
-
-
-def kernel_summary(plan: Plan) -> str:
-    return config_summary(plan.config) if plan.config else "none" if plan.schedule else "NumPy's BLAS"

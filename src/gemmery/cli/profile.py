@@ -14,14 +14,16 @@ import typer
 from numpy.typing import NDArray
 
 import gemmery as gm
-from gemmery.api import binder_of
-from gemmery.backends.cuda.driver import gpu
+from gemmery.api.products import call_of
+from gemmery.api.tuning import on_gpu
 from gemmery.cli import problems
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table, progress_console
 from gemmery.cli.problems import Size
 from gemmery.problem.dtypes import OPERAND_TYPES, DType, dtype_of
 from gemmery.problem.rounding import round_to
-from gemmery.tuning import microseconds_of
+from gemmery.runtime.cuda.driver import gpu
+from gemmery.runtime.cuda.tuner import microseconds_of
+from gemmery.runtime.hosts import host_backend
 
 Array = NDArray[Any]
 _PRODUCT = "Product (dense by default)"
@@ -168,8 +170,9 @@ def _run(
     )
     plan, result = gm.plan(function, *operands, **keywords, **more), function(*operands, **keywords, **more)
     results = result if product.grouped else [result]
+    no_kernel = "none" if host_backend.get().target else "NumPy's BLAS"
     row: dict[str, Any] = {
-        "kernel": problems.kernel_summary(plan),
+        "kernel": problems.config_summary(plan.config) if plan.config else no_kernel,
         "config": plan.config and plan.config.given(),
         "verdict": "unverified",
     }
@@ -178,7 +181,8 @@ def _run(
         row["verdict"] = "pass" if all(map(np.array_equal, results, expected)) else "FAIL"
     if timed_on in ("cuda", "cpu") and all(map(all, sizes)):
         if timed_on == "cuda":
-            microseconds = microseconds_of(binder_of(function, "profile")(*operands, **keywords, **more))
+            call = call_of("profile", function, operands, keywords | more)
+            microseconds = microseconds_of(*on_gpu(call), call.config, call.numbers)
         else:
             _, operands, _ = product.call(
                 sizes, layout, lambda shape: round_to(random.standard_normal(shape, np.float32), dtype)

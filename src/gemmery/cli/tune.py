@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import gemmery as gm
-from gemmery.backends.store import store_directory
+from gemmery.api.tuning import tune_and_keep
 from gemmery.cli import problems
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table
 from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
-from gemmery.tuning import tune_and_keep
+from gemmery.selection.store import store_directory
 
 
 def tune(

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from gemmery.backends.cuda import compiler
-from gemmery.backends.cuda.driver import gpu
-from gemmery.backends.emulator import compiler as host_compiler
 from gemmery.cli.fuzz.campaign import Outcome, Task, run_recipes
 from gemmery.cli.fuzz.machine import Device
 from gemmery.cli.output import JsonOption, print_json, progress_bar
 from gemmery.errors import ConfigError, DeviceError
-from gemmery.planning.config import Config
+from gemmery.kernels.config import Config
+from gemmery.runtime.cuda import compiler
+from gemmery.runtime.cuda.driver import gpu
+from gemmery.runtime.emulator import compiler as host_compiler
 
 MOST_CASES, MOST_KERNELS = 10**9, 10**5
 USUAL_JOBS = 16

@@ -11,15 +11,15 @@ using u64 = unsigned long long;
 
 constexpr int WARP = 32;
 
-template <class T> constexpr T least(T a, T b) { return b < a ? b : a; }
-template <class T> constexpr T most(T a, T b) { return a < b ? b : a; }
+template <class T> constexpr T min_of(T a, T b) { return b < a ? b : a; }
+template <class T> constexpr T max_of(T a, T b) { return a < b ? b : a; }
 constexpr u32 ceil_div(u32 a, u32 b) { return (a + b - 1) / b; }
 
 template <class T, class U> constexpr bool SAME = false;
 template <class T> constexpr bool SAME<T, T> = true;
 
 // N adjacent values. Up to 16 bytes of them move with one instruction.
-template <class T, int N> struct alignas(least<int>(16, sizeof(T) * (N & -N))) Vector {
+template <class T, int N> struct alignas(min_of<int>(16, sizeof(T) * (N & -N))) Vector {
   T at[N];
   DEVICE T& operator[](int i) { return at[i]; }
   DEVICE const T& operator[](int i) const { return at[i]; }
@@ -61,7 +61,7 @@ template <int END, int I = 0, class Body> DEVICE void static_for(Body body) {
   }
 }
 
-// The driver's description of a tensor for the copy engine (TMA). Its contents are opaque.
+// The driver's description of a tensor for TMA. Its contents are opaque.
 struct alignas(64) TensorMap {
   u64 opaque[16];
 };

@@ -13,7 +13,7 @@ template <int MANTISSA, int BIAS, u32 LARGEST, bool HAS_INFINITY, bool FNUZ> str
   u8 bits;
 
   static constexpr int SHIFT = 23 - MANTISSA;
-  static constexpr u32 LEAST_NORMAL = u32(128 - BIAS) << 23;  // As the bits of a float.
+  static constexpr u32 MIN_NORMAL = u32(128 - BIAS) << 23;  // As the bits of a float.
 
   DEVICE float decode() const {
     const u32 code = bits & 0x7f, sign = u32(bits & 0x80) << 24;
@@ -26,11 +26,11 @@ template <int MANTISSA, int BIAS, u32 LARGEST, bool HAS_INFINITY, bool FNUZ> str
   // Finite overflow saturates. Infinity becomes NaN where the format has none.
   static DEVICE Fp8 encode(float value) {
     const u32 sign = bit_cast<u32>(value) >> 24 & 0x80, magnitude = bit_cast<u32>(value) & 0x7fffffff;
-    const u32 clamped = least(magnitude, LEAST_NORMAL + ((LARGEST - (1 << MANTISSA)) << SHIFT));
+    const u32 clamped = min_of(magnitude, MIN_NORMAL + ((LARGEST - (1 << MANTISSA)) << SHIFT));
     // Adding a float whose last place is worth one step of this format rounds to nearest even.
-    const u32 exponent = most(clamped & 0x7f800000, LEAST_NORMAL), ruler = exponent + (SHIFT << 23);
+    const u32 exponent = max_of(clamped & 0x7f800000, MIN_NORMAL), ruler = exponent + (SHIFT << 23);
     const u32 steps = bit_cast<u32>(bit_cast<float>(clamped) + bit_cast<float>(ruler)) - ruler;
-    const u32 code = steps + ((exponent - LEAST_NORMAL) >> SHIFT);
+    const u32 code = steps + ((exponent - MIN_NORMAL) >> SHIFT);
     if (HAS_INFINITY && magnitude == 0x7f800000) return {u8(sign | (LARGEST + 1))};
     if (magnitude >= 0x7f800000) return {u8(FNUZ ? 0x80 : 0x7f)};
     return {u8(FNUZ && code == 0 ? 0 : sign | code)};
@@ -45,7 +45,7 @@ template <class T> constexpr bool IS_INTEGER = SAME<T, i8> || SAME<T, int> || SA
 template <class T> constexpr bool IS_BUILT_IN = IS_INTEGER<T> || SAME<T, float> || SAME<T, double>;
 
 DEVICE float not_a_number() { return bit_cast<float>(0x7fffffffu); }
-// What marks a result as invalid: NaN, or the least value of an integer type, which this rounds to.
+// What marks a result as invalid: NaN, or the minimum of an integer type, which this rounds to.
 template <class T> DEVICE float invalid() { return IS_INTEGER<T> ? bit_cast<float>(0xff800000u) : not_a_number(); }
 
 // Rounds toward the odd neighbour, so that rounding again to a narrower type counts as one rounding.
@@ -79,7 +79,7 @@ template <class To, class From> DEVICE To convert(From value) {
     return convert<To>(double(value));
   } else if constexpr (IS_INTEGER<To>) {
     constexpr double LIMIT = SAME<To, i8> ? 127 : 2147483647;
-    return value != value ? To(0) : To(rint(least(most(double(value), -LIMIT - 1), LIMIT)));
+    return value != value ? To(0) : To(rint(min_of(max_of(double(value), -LIMIT - 1), LIMIT)));
   } else if constexpr (SAME<To, f16>) {
     return {u16(ptx::to_f16_pair(round_to_odd(value), 0))};
   } else if constexpr (SAME<To, bf16>) {

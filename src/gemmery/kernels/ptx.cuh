@@ -4,8 +4,8 @@
 // Addresses are integers: u64 in global memory, u32 in shared memory. The MMA_* macros spell the
 // kernel's one tensor-core instruction, and are generated.
 
-#define KERNEL(Params)                                                   \
-  extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) \
+#define KERNEL(Params)                                                          \
+  extern "C" __global__ void __launch_bounds__(Block::THREADS, Block::RESIDENT) \
       KERNEL_NAME(const __grid_constant__ Params params)
 
 extern __shared__ __attribute__((aligned(1024))) u8 dynamic_shared[];
@@ -194,9 +194,9 @@ DEVICE void wait(u32 barrier, u32 parity) {
       : "memory");
 }
 
-// ---- The copy engine (TMA). Coordinates go from the innermost axis outwards.
+// ---- TMA. Coordinates go from the innermost axis outwards.
 
-// Orders ordinary accesses to shared memory before those of the copy engine and of wgmma.
+// Orders ordinary accesses to shared memory before those of TMA and of wgmma.
 DEVICE void fence_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 

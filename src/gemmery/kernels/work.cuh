@@ -3,9 +3,18 @@
 // A scheduler is a struct with `Scheduler(const Params&)` and `bool next(Work&)`. Whole warps call
 // it, and every warp of a block gets the same items in the same order.
 
-using Batch = Vector<int, BATCH_RANK>;
+#include <Params>
+#include <Scheduling>
+#include <Tile>
+
+using Batch = Vector<int, Scheduling::BATCH_RANK>;
 
 constexpr int WHOLE = -1;
+struct Size {
+  u32 m, n;
+};
+constexpr u32 CLUSTER_ROWS = Tile::M * Tile::CLUSTER_M, CLUSTER_COLUMNS = Tile::N * Tile::CLUSTER_N;
+
 enum class Fill { NONE, ZERO, INVALID };
 
 struct Work {
@@ -25,30 +34,30 @@ DEVICE u32 warp() { return ptx::shuffle(ptx::thread() / WARP, 0); }
 DEVICE u64 address_of(const Matrix& matrix, const Batch& batch, int row, int column) {
   u64 address = matrix.address + row * matrix.row_stride + column * matrix.column_stride;
 #pragma unroll
-  for (int i = 0; i < BATCH_RANK; ++i) address += batch[i] * matrix.batch_stride[i];
+  for (int i = 0; i < Scheduling::BATCH_RANK; ++i) address += batch[i] * matrix.batch_stride[i];
   return address;
 }
 
 // A tensor map has one entry along an axis that is broadcast.
-DEVICE Vector<int, 2 + BATCH_RANK> box_at(const Matrix& matrix, const Batch& batch, int inner, int outer) {
-  Vector<int, 2 + BATCH_RANK> at = {inner, outer};
+DEVICE Vector<int, 2 + Scheduling::BATCH_RANK> box_at(const Matrix& matrix, const Batch& batch, int inner, int outer) {
+  Vector<int, 2 + Scheduling::BATCH_RANK> at = {inner, outer};
 #pragma unroll
-  for (int i = 0; i < BATCH_RANK; ++i) at[2 + i] = matrix.batch_stride[i] ? batch[i] : 0;
+  for (int i = 0; i < Scheduling::BATCH_RANK; ++i) at[2 + i] = matrix.batch_stride[i] ? batch[i] : 0;
   return at;
 }
 
-// A work item's K range, in steps of TILE_K. Where that range starts anywhere, the first step is
-// cut short so that the others start on a multiple of K_ALIGNMENT.
+// A work item's K range, in steps of Tile::K. Where that range starts anywhere, the first step is
+// cut short so that the others start on a multiple of Scheduling::K_ALIGNMENT.
 struct Steps {
   int origin, k_begin, k_end, count;
 
   DEVICE Steps(const Work& work)
-      : origin(work.k_begin / K_ALIGNMENT * K_ALIGNMENT),
+      : origin(work.k_begin / Scheduling::K_ALIGNMENT * Scheduling::K_ALIGNMENT),
         k_begin(work.k_begin),
         k_end(work.k_end),
-        count(k_begin < k_end ? ceil_div(k_end - origin, TILE_K) : 0) {}
+        count(k_begin < k_end ? ceil_div(k_end - origin, Tile::K) : 0) {}
   DEVICE int begin(int step) const {
-    return K_ALIGNMENT == 1 ? origin + step * TILE_K : most(origin + step * TILE_K, k_begin);
+    return Scheduling::K_ALIGNMENT == 1 ? origin + step * Tile::K : max_of(origin + step * Tile::K, k_begin);
   }
-  DEVICE int length(int step) const { return least(origin + (step + 1) * TILE_K, k_end) - begin(step); }
+  DEVICE int length(int step) const { return min_of(origin + (step + 1) * Tile::K, k_end) - begin(step); }
 };

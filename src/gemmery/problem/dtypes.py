@@ -88,10 +88,10 @@ def result_type(a: DType, b: DType) -> DType:
     )
 
 
-def sum_type(operand: DType) -> DType:
+def accumulator_type(operand: DType) -> DType:
     return {F64: F64, I8: I32, I32: I32}.get(operand, F32)
 
 
 def compute_type(operand: DType) -> DType:
     """The type in which an epilogue computes. f32 cannot hold every int32 sum."""
-    return F32 if sum_type(operand) is F32 else F64
+    return F32 if accumulator_type(operand) is F32 else F64

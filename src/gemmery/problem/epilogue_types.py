@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from gemmery.epilogue.program import INTEGER, NUMBER, OPS, Program
-from gemmery.epilogue.step_types import Value, step_types
+from gemmery.expr.program import INTEGER, NUMBER, OPS, Program
+from gemmery.expr.step_types import Value, step_types
 from gemmery.problem.dtypes import BOOL, F32, F64, I8, I32, I64, DType
 
 _HELD_AS = {F64: Value.DOUBLE, I64: Value.INT64, I32: Value.INT64, I8: Value.SMALL, BOOL: Value.SMALL}

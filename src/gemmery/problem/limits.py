@@ -1,14 +1,14 @@
-"""The most that a call may ask for. These checks come before any planning or allocating, on every back end.
+"""The maximum that a call may ask for. These checks come before any planning or allocating, on every back end.
 
-The table in docs/api.md lists them, with the two of epilogue/trace.py.
+The table in docs/api.md lists them, with the two of expr/recording.py.
 """
 
 import math
 from collections.abc import Sequence
 
 from gemmery.errors import ConfigError, ShapeError
-from gemmery.problem.form import Form
 from gemmery.problem.problem import MAX_BATCH_RANK, MAX_EXTENT, Problem
+from gemmery.problem.signature import Signature
 
 MAX_BS = 8
 """They share one tile's width."""
@@ -22,11 +22,11 @@ MAX_INT8_K = (2**31 - 1) // 128**2
 """So that no int32 sum can overflow."""
 
 
-def check_counts(form: Form) -> None:
+def check_counts(signature: Signature) -> None:
     for what, count, limit in (
-        ("Bs", len(form.operands) - 1, MAX_BS),
-        ("arrays in args", form.args, MAX_ARRAYS),
-        ("outputs", len(form.out_dtypes), MAX_ARRAYS),
+        ("Bs", len(signature.operands) - 1, MAX_BS),
+        ("arrays in args", signature.args, MAX_ARRAYS),
+        ("outputs", len(signature.out_dtypes), MAX_ARRAYS),
     ):
         if count > limit:
             raise ConfigError(f"this call has {count:,} {what}, and the limit is {limit}: make several calls")

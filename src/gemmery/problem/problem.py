@@ -1,4 +1,4 @@
-"""The validated problem, which is all that planners and back ends see, and its rewrites."""
+"""The validated problem, which is all that selection and back ends see, and its rewrites."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from enum import Enum
 
-from gemmery.epilogue.program import Program
+from gemmery.expr.program import Program
 from gemmery.problem.dtypes import DType, compute_type
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
+from gemmery.problem.products.base import Product
 from gemmery.problem.view import View
 
 SCALE_BLOCK = 128
@@ -18,15 +18,6 @@ MAX_EXTENT = 2_000_000_000
 """Of M, N, K and the number of matrices. Kernels count these in 32 bits, with room for a tile's overhang."""
 MAX_BATCH_RANK = 3
 """A tensor map has five axes, and a matrix takes two."""
-
-
-class Kind(Enum):
-    """How the batch index chooses the operands. Every kind but DENSE has one batch axis: the group."""
-
-    DENSE = "dense"
-    RAGGED_ROWS = "ragged rows"
-    RAGGED_K = "ragged K"
-    PARTITIONED = "partitioned"
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +37,7 @@ class Operand:
 class Problem:
     """outs = program(A·B for each B, args). Every view has the same batch axes."""
 
+    product: Product
     a: Operand
     bs: tuple[Operand, ...]
     outs: tuple[View, ...]
@@ -57,13 +49,10 @@ class Problem:
     precision: str | None = None
     batch_invariant: bool = False
     reads_operands: bool = True
-    """False when alpha is 0. The sums are then 0."""
+    """False when alpha is 0. The accumulators are then 0."""
     unread_args: frozenset[int] = frozenset()
     """These count as zeros: C when beta is 0, and scales when alpha is 0."""
-    kind: Kind = Kind.DENSE
     ends: View | None = None
-    partition: int = 0
-    """The size of every partition but the last."""
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -111,16 +100,9 @@ class Problem:
             args=tuple(map(change, self.args)),
         )
 
-    def transposed(self) -> Problem | None:
-        """Dᵀ = Bᵀ·Aᵀ, where a kernel can run that."""
-        if len(self.bs) > 1 or self.kind is Kind.RAGGED_ROWS:
-            return None
-        outs, args = (tuple(view.transposed for view in views) for views in (self.outs, self.args))
-        return replace(self, a=self.bs[0], bs=(self.a,), outs=outs, args=args)
-
     def simplified(self) -> Iterator[Problem]:
         """The same work with one to MAX_BATCH_RANK batch axes: as one problem, unless there are too many."""
-        if self.kind is not Kind.DENSE:
+        if self.product.cuts_rows or self.product.cuts_k:
             yield self
             return
         problem = self.map_views(lambda view: view.with_axes(None, *range(len(view.shape))))
@@ -141,7 +123,8 @@ class Problem:
         axis = len(self.batch) - 1
         by_row = (self.a.view, *self.outs, *self.args)
         if (
-            any(b.view.strides[axis] for b in self.bs)
+            not self.product.stacks_rows
+            or any(b.view.strides[axis] for b in self.bs)
             or any(operand.scale for operand in self.operands)
             or not all(_adjoin(view, axis) for view in by_row)
             or self.batch[axis] * self.m > MAX_EXTENT
@@ -165,6 +148,11 @@ class Problem:
     @property
     def matrices(self) -> int:
         return math.prod(self.batch)
+
+    @property
+    def reuse_of_b(self) -> int:
+        """How many rows of A meet each B."""
+        return self.m // max(1, self.matrices) if self.product.cuts_rows else self.m
 
 
 def _adjoin(view: View, axis: int) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from gemmery.arithmetic import ceil_div
 from gemmery.errors import ShapeError
 from gemmery.problem import dtypes
+from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, dtype_of
-from gemmery.problem.form import Form
 from gemmery.problem.problem import MAX_BATCH_RANK, MAX_EXTENT, SCALE_BLOCK
+from gemmery.problem.signature import Signature
 from gemmery.problem.view import View
 
 TARGET_TYPES = (*dtypes.FP8, dtypes.I8)
@@ -36,9 +38,22 @@ class Quantization:
         return dtypes.compute_type(self.source.dtype)
 
 
-def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
+def scale_shape(
+    x: Sequence[Any], block: Sequence[Any] | None, given: Sequence[Any] = (), maximum: Callable[[Any, Any], Any] = max
+) -> tuple[Any, ...]:
+    """Of the scales that are written, for a `given` scale of that shape. Symbolic sizes need their own `maximum`."""
+    if len(given) == len(x):
+        return *x[:-2], *given[-2:]
+    if not block:
+        return ()
+    return *x[:-2], *(
+        1 if side in (None, -1) else maximum(1, ceil_div(n, side)) for n, side in zip(x[-2:], block, strict=True)
+    )
+
+
+def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
     """Also gives the views of all buffers, outputs included."""
-    x, (operand,) = views[0], form.operands
+    x, (operand,) = views[0], signature.operands
     dtype_of(x.dtype, "x", (dtypes.F64, dtypes.F32, *dtypes.HALVES))
     if not 2 <= len(x.shape) <= 2 + MAX_BATCH_RANK or max(x.shape) > MAX_EXTENT:
         raise ShapeError(
@@ -46,10 +61,10 @@ def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, 
         )
     *batch, rows, columns = x.shape
     inputs = views[: 1 + operand.scale_array]
-    values = View.packed(len(inputs), dtype_of(form.out_dtypes[0], "quantize's dtype", TARGET_TYPES), x.shape)
+    values = View.packed(len(inputs), dtype_of(signature.out_dtypes[0], "quantize's dtype", TARGET_TYPES), x.shape)
     given = operand.is_scaled
     scale = views[1].squeezed_if_single(len(x.shape)) if operand.scale_array else None
-    wanted = form.block or (None, None)
+    wanted = signature.block or (None, None)
     if scale:
         dtype_of(scale.dtype, "scale", (dtypes.F32, *dtypes.HALVES))
         if scale.shape and len(scale.shape) != len(x.shape):
@@ -66,13 +81,15 @@ def quantization_of(form: Form, views: tuple[View, ...]) -> tuple[Quantization, 
         max(1, extent if side in (None, -1) else min(int(side), extent))
         for side, extent in zip(wanted, (rows, columns), strict=True)
     )
-    grid = (*batch, max(1, ceil_div(rows, down)), max(1, ceil_div(columns, across)))
-    whole = form.block is None and not (scale and scale.shape)
-    outs = [values, View.packed(values.buffer + 1, dtypes.F32, () if whole else grid)][: len(form.out_dtypes)]
+    grid, written = (
+        scale_shape(x.shape, (down, across)),
+        scale_shape(x.shape, signature.block and (down, across), scale.shape if scale else ()),
+    )
+    outs = [values, View.packed(values.buffer + 1, dtypes.F32, written)][: len(signature.out_dtypes)]
 
     def lifted(view: View) -> View:
         return view if batch else view.with_axes(None, 0, 1)
 
     given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, (*outs, None)[1]))
-    found = Quantization(lifted(x), lifted(values), given_scale, new_scale, (down, across), whole, given)
+    found = Quantization(lifted(x), lifted(values), given_scale, new_scale, (down, across), not written, given)
     return found, (*inputs, *outs)

@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gemmery.api.quantizing import quantize
 from gemmery.errors import ConfigError
-from gemmery.frameworks.torch import DTYPES
+from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import FP8, dtype_of
-from gemmery.quantizing import quantize
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear, quantization_config
 

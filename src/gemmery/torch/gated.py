@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gemmery.api import matmul, ragged_matmul
-from gemmery.epilogue.derivative import derivative_of
+from gemmery.api.products import matmul, ragged_matmul
 from gemmery.errors import DTypeError, ShapeError
-from gemmery.frameworks.torch_internals import may_be_hooked
+from gemmery.expr.derivative import derivative_of
+from gemmery.interop.torch.internals import may_be_hooked
+from gemmery.interop.torch.operator import autocast_type, refuse_second_derivative
 from gemmery.torch.linear import ACTIVATIONS, Activation, Linear, activation_function, checked_activation
-from gemmery.torch.operator import autocast_type, refuse_second_derivative
 
 _LINEAR_FORWARD = Linear.forward
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gemmery import ops
-from gemmery.api import matmul
+from gemmery.api.products import matmul
 from gemmery.errors import ConfigError
 
 Activation = Callable[[Any], Any]

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gemmery.api.quantizing import quantize
 from gemmery.errors import ConfigError
-from gemmery.operands import Scaled
-from gemmery.quantizing import quantize
+from gemmery.interop.torch.operator import autocast_type
+from gemmery.problem.operands import Scaled
 from gemmery.torch.linear import Activation, affine
-from gemmery.torch.operator import autocast_type
 
 _LARGEST_CODES = {
     torch.float8_e4m3fn: 0x7E,

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.nn.functional import silu
 
-from gemmery.backends.cuda.timing import Replay, race
 from gemmery.cli.benchmark import peers
 from gemmery.cli.benchmark.run import CONTROL, OURS, TOLERANCES, Result
+from gemmery.runtime.cuda.timing import Replay, race
 from gemmery.torch import Experts, GatedMLP
 
 _ON_GPU: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}

@@ -17,8 +17,8 @@ import torch
 import torch.nn.functional as functional
 
 import gemmery as gm
-from gemmery.backends.cuda.timing import Method, Replay
 from gemmery.problem.dtypes import dtype_of
+from gemmery.runtime.cuda.timing import Method, Replay
 
 Run = Callable[[], Any]
 

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 
 import gemmery as gm
-from gemmery import tuning
-from gemmery.backends.cuda.driver import gpu
-from gemmery.backends.cuda.timing import BURST, SUSTAINED, Contender, race, sets_for
+from gemmery.api.tuning import on_gpu
 from gemmery.cli.benchmark.workloads import Arguments, Workload
-from gemmery.cli.problems import config_summary, kernel_summary
-from gemmery.codegen.lower import lower
-from gemmery.codegen.source import Source
-from gemmery.dispatch import job_of
+from gemmery.cli.problems import config_summary
+from gemmery.kernels.source import Source
 from gemmery.problem.dtypes import dtype_of
+from gemmery.runtime.cuda import tuner
+from gemmery.runtime.cuda.driver import gpu
+from gemmery.runtime.cuda.timing import BURST, SUSTAINED, Contender, race, sets_for
+from gemmery.selection.select import emit, select
 
 OURS, CONTROL, TUNED = "gemmery", "control", "tuned"
 
@@ -68,27 +68,27 @@ def has_peers() -> bool:
 
 def sources_of(workloads: Iterable[Workload], tunes: bool) -> list[Source]:
     """What they will need, so that it can be compiled in parallel first."""
-    schedules = []
-    for call in map(Workload.call, workloads):
-        asked = job_of(call), call.config or gm.Config(), gpu(0).target
-        schedules += (
-            [*tuning.candidates(*asked).values(), tuning.reference(asked[0], asked[2])] if tunes else [lower(*asked)]
-        )
-    return [launch.source for schedule in schedules for launch in schedule.launches]
+    lists, target = [], gpu(0).target
+    for workload in workloads:
+        job, asked = workload.job(), workload.call().config or gm.Config()
+        lists.append(emit(job, select(job, asked, target)))
+        lists += [*tuner.candidates(job, asked, target).values(), tuner.reference(job, target)] if tunes else []
+    return [launch.source for launches in lists for launch in launches]
 
 
 def _bytes(workload: Workload) -> int:
-    return sum(math.prod(view.shape) * view.dtype.size for view in job_of(workload.call()).views())
+    return sum(math.prod(view.shape) * view.dtype.size for view in workload.job().views())
 
 
 def _result(workload: Workload, arguments: Arguments, error: float, microseconds: float) -> Result:
-    plan = gm.plan(workload.product, *arguments[0], **arguments[1])
-    assert plan.schedule
-    traits = plan.schedule.products[0][0].kernel.traits
-    right = error <= (TF32_TOLERANCE if traits.tf32 else TOLERANCES[traits.outs[0].dtype.size])
-    peak = "tf32" if traits.tf32 else {1: "fp8", 2: "bf16", 4: "f32", 8: "f64"}[traits.a.element.size]
+    call = workload.call(arguments)
+    job, device = on_gpu(call)
+    choice = select(job, call.config, device.target, device.name)[0]
+    operands, out = choice.spec.operands, choice.spec.epilogue.outs[0]
+    right = error <= (TF32_TOLERANCE if operands.tf32 else TOLERANCES[out.dtype.size])
+    peak = "tf32" if operands.tf32 else {1: "fp8", 2: "bf16", 4: "f32", 8: "f64"}[operands.a.element.size]
     rates = workload.flops / microseconds / 1e6, _bytes(workload) / microseconds / 1e3
-    return Result(workload.name, kernel_summary(plan), error, right, microseconds, *rates, peak)
+    return Result(workload.name, config_summary(choice.config), error, right, microseconds, *rates, peak)
 
 
 def beside_peers(workload: Workload, sustained: bool, tunes: bool) -> Result:
@@ -107,7 +107,7 @@ def beside_peers(workload: Workload, sustained: bool, tunes: bool) -> Result:
     runs |= {CONTROL: runs[first], OURS: ours()}
     error = peers.relative_error(runs[OURS][0](), runs[first][0]())
     call = workload.call(sets[0])
-    best = tuning.search(job_of(call), call.config or gm.Config(), call.numbers, gpu(0)) if tunes else None
+    best = tuner.search(workload.job(sets[0]), call.config or gm.Config(), call.numbers, gpu(0)) if tunes else None
     if best and best.config != best.default:
         runs[TUNED] = ours(config=best.config)
     contenders: dict[str, Contender] = {name: peers.capture(calls) for name, calls in runs.items()}
@@ -146,4 +146,5 @@ def alone(workload: Workload) -> Result:
         result = workload.product(*operands, **keywords)
         ours, theirs = (np.concatenate(r, axis=None).astype(np.float64) for r in (result, expected))
         error = float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))
-        return _result(workload, arguments, error, tuning.microseconds_of(workload.call(arguments)))
+        call = workload.call(arguments)
+        return _result(workload, arguments, error, tuner.microseconds_of(*on_gpu(call), call.config, call.numbers))

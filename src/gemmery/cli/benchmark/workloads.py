@@ -9,10 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 
 import gemmery as gm
-from gemmery.api import binder_of
-from gemmery.call import Call
+from gemmery.api.products import call_of
 from gemmery.cli.problems import Size
+from gemmery.interop import describe
 from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.job import Job
+from gemmery.runtime.call import Call
+from gemmery.runtime.request import validate
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -36,7 +39,10 @@ class Workload:
     def call(self, arguments: Arguments | None = None) -> Call:
         """By default on arrays that are good for planning only, and cost no memory."""
         operands, keywords = arguments or self.make(_Untouched())
-        return binder_of(self.product, "bench")(*operands, **keywords)
+        return call_of("bench", self.product, operands, keywords)
+
+    def job(self, arguments: Arguments | None = None) -> Job:
+        return validate(describe(self.call(arguments), "bench"))
 
 
 class _Untouched:

@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery import ops
-from gemmery.arithmetic import round_up
-from gemmery.call import Call
+from gemmery.api.products import call_of
 from gemmery.cli.fuzz.case import SCALES, Array, Case, arrays_in
+from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import dtype_of
+from gemmery.runtime.call import Call
 
 ALIGNMENT = 256
 GUARD_BYTES = 1024
@@ -68,8 +69,7 @@ class Arena:
 
     def call(self) -> Call:
         product, operands, keywords = self.case.realised(self.view, ops)
-        call: Call = product.__wrapped__(*operands, **keywords)  # type: ignore[attr-defined]
-        return call
+        return call_of("check", product, operands, keywords)
 
     def fill(self) -> None:
         for array, (begin, _, end) in self._places.items():

@@ -6,13 +6,13 @@ from dataclasses import replace
 from random import Random
 from typing import Any, NamedTuple
 
-from gemmery import api
-from gemmery.arithmetic import ceil_div, round_up
+from gemmery.api import products
 from gemmery.cli.fuzz.case import SCALES, Array, Case, Fill
 from gemmery.cli.fuzz.recipes import Operand, Recipe, Storage, weighted
 from gemmery.cli.fuzz.reference import SCALE_BLOCK
-from gemmery.operands import Mapped, Scaled
+from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.dtypes import I8
+from gemmery.problem.operands import Mapped, Scaled
 
 _FACTORS = {1.0: 6, -1.0: 1, 2.0: 1, 0.5: 1, 1.5: 1}
 
@@ -55,12 +55,12 @@ class Builder:
         match recipe.product:
             case "ragged rows" | "ragged K":
                 ends = self._ends(sizes.batch[0], m if recipe.product == "ragged rows" else k)
-                return Case(api.ragged_matmul, (a, b, ends), keywords)
+                return Case(products.ragged_matmul, (a, b, ends), keywords)
             case "partitioned":
                 fitting = [multiple for multiple in (1, 2, 8, 16, 64) if multiple <= k // sizes.batch[0]]
                 multiple = self.random.choice(fitting) if self.random.random() < self.daring else fitting[-1]
-                return Case(api.partitioned_matmul, (a, b, sizes.batch[0]), keywords | {"multiple": multiple})
-        return Case(api.grouped_matmul if grouped else api.matmul, (a, b), keywords)
+                return Case(products.partitioned_matmul, (a, b, sizes.batch[0]), keywords | {"multiple": multiple})
+        return Case(products.grouped_matmul if grouped else products.matmul, (a, b), keywords)
 
     def _member(self, batch: tuple[int, ...], m: int, n: int, k: int, index: int) -> _Member:
         recipe, a = self.recipe, self.recipe.a

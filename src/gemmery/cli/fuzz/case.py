@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from gemmery.operands import Mapped, Scaled
+from gemmery.problem.operands import Mapped, Scaled
 
 SCALES = "scales"
 Fill = int | str | tuple[int, ...] | None

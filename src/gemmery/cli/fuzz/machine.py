@@ -12,19 +12,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gemmery import devices
-from gemmery.backends.base import Backend
-from gemmery.backends.cuda.backend import CudaBackend
-from gemmery.backends.cuda.driver import api, check, gpu
-from gemmery.backends.cuda.pool import STREAM
+from gemmery.api import devices
 from gemmery.cli.fuzz.arena import Arena, Bytes, aligned_bytes
-from gemmery.dispatch import job_of
 from gemmery.errors import DeviceError
-from gemmery.planning.target import Target
+from gemmery.interop import describe
+from gemmery.kernels.target import Target
+from gemmery.runtime.backend import Backend
+from gemmery.runtime.cuda.backend import CudaBackend
+from gemmery.runtime.cuda.driver import api, check, gpu
+from gemmery.runtime.cuda.pool import STREAM
+from gemmery.runtime.hosts import host_backend
+from gemmery.runtime.pipeline import prepare
 
 POISON = 0xFF
 WORKSPACE_GUARD_BYTES = 4096
@@ -108,8 +110,8 @@ class Device:
 
     @property
     def target(self) -> Target:
-        backend: Any = _backend(self)
-        target: Target = backend.gpu.target if self.name == "cuda" else backend.target
+        target = _backend(self).target
+        assert target
         return target
 
     def is_lost(self) -> bool:
@@ -125,7 +127,7 @@ class Device:
 
     def run(self, arena: Arena) -> Aftermath:
         call, memory, size = arena.call(), _MEMORIES[self.name], arena.memory.size
-        executable = _backend(self).prepare(job_of(call), call.config)
+        executable = prepare(describe(call, "check")._replace(host=_backend(self))).executable
         scratch = executable.workspace_bytes + 2 * WORKSPACE_GUARD_BYTES
         with memory.lease(size + scratch) as base:
             shift = base - arena.memory.ctypes.data
@@ -145,4 +147,4 @@ def _backend(device: Device) -> Backend:
         smaller.target = replace(smaller.target, sms=device.sms or smaller.target.sms)
         return CudaBackend(smaller)
     with devices.device(device.name, arch=device.arch, sms=device.sms, seed=device.seed):
-        return devices.host_backend.get()
+        return host_backend.get()

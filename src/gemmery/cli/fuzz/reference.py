@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.cli.fuzz.case import Case
-from gemmery.operands import Mapped, Scaled
+from gemmery.problem.operands import Mapped, Scaled
 
 Values = NDArray[Any]
 SCALE_BLOCK = 128

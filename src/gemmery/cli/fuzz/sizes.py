@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from random import Random
 
-from gemmery.arithmetic import round_up
 from gemmery.cli.fuzz.calls import Sizes
 from gemmery.cli.fuzz.recipes import Recipe, weighted
+from gemmery.problem.arithmetic import round_up
 
 ELEMENTS = 500_000
 CROWDED_ELEMENTS = 3_000_000

@@ -14,19 +14,22 @@ from functools import lru_cache
 from random import Random
 from typing import Any, NamedTuple
 
-from gemmery import api
+from gemmery.api.products import matmul
 from gemmery.cli.fuzz.arena import Arena
 from gemmery.cli.fuzz.calls import Builder, Sizes
 from gemmery.cli.fuzz.case import Array, Case
 from gemmery.cli.fuzz.machine import Device
 from gemmery.cli.fuzz.recipes import Recipe, draw_recipe, weighted
 from gemmery.cli.fuzz.sizes import usual_sizes, varied_sizes
-from gemmery.codegen.launch import Schedule
-from gemmery.codegen.lower import lower
-from gemmery.codegen.source import Source
-from gemmery.dispatch import job_of
 from gemmery.errors import ConfigError
-from gemmery.planning.config import MAINLOOPS, Config
+from gemmery.interop import describe
+from gemmery.kernels.config import MAINLOOP_NAMES, Config
+from gemmery.kernels.emit import source_of
+from gemmery.kernels.launch import LaunchList
+from gemmery.kernels.source import Source
+from gemmery.runtime.request import validate
+from gemmery.selection.choice import Choice
+from gemmery.selection.select import emit, select
 
 DARING = (0.8, 0.6, 0.4, 0.3, 0.2, 0.1, *[0.0] * 10)
 """Of each attempt at a case."""
@@ -50,38 +53,40 @@ def _digest(source: Source) -> str:
     return hashlib.sha256(source.text().encode()).hexdigest()[:16]
 
 
-def _schedule(case: Case, config: Config, device: Device) -> Schedule:
-    return lower(job_of(Arena(case).call()), config, device.target)
+def _planned(case: Case, config: Config, device: Device) -> tuple[list[Choice], LaunchList]:
+    job = validate(describe(Arena(case).call(), "check"))
+    choices = select(job, config, device.target)
+    return choices, emit(job, choices)
 
 
 def _trial(case: Case, config: Config, device: Device) -> Trial:
     """Raises ConfigError if the planner refuses. Any other error is a fault, which running the trial reports."""
     case = case._replace(keywords=case.keywords | {"config": config})
     try:
-        schedule = _schedule(case, config, device)
+        choices, launches = _planned(case, config, device)
     except ConfigError:
         raise
     except Exception:
         return Trial(case, device, planned=False)
-    products = frozenset(_digest(launch.source) for _, launch in schedule.products)
-    return Trial(case, device, products, frozenset(_digest(launch.source) for launch in schedule.launches) - products)
+    products = frozenset(_digest(source_of(choice.spec)) for choice in choices)
+    return Trial(case, device, products, frozenset(_digest(launch.source) for launch in launches) - products)
 
 
 def _config(recipe: Recipe, case: Case, random: Random, device: Device, mainloop: str | None) -> Config:
     """Any candidate, however slow. Some wishes bring out those that the planner offers only on request."""
     wish = Config(
-        mainloop=mainloop or weighted(random, {None: 7, **dict.fromkeys(MAINLOOPS, 1)}),
+        mainloop=mainloop or weighted(random, {None: 7, **dict.fromkeys(MAINLOOP_NAMES, 1)}),
         accumulator=recipe.accumulator,
         stages=weighted(random, {None: 12, 2: 1, 3: 1, 5: 1}),
         cluster=weighted(random, {None: 20, (2, 1): 1, (1, 2): 1, (2, 2): 1}),
     )
     try:
-        best = _schedule(case, wish, device).products[0][0]
+        (best, *_), _ = _planned(case, wish, device)
     except ConfigError:
         raise
     except Exception:
         return wish  # Running it reports the fault.
-    candidates = [choice.config for choice in best.rivals(wish)]
+    candidates = [choice.config for choice in best.rivals()]
     splits = random.random() < 0.4
     return random.choice([config for config in candidates if (config.split_k != 1) == splits] or candidates)
 
@@ -100,7 +105,7 @@ def _with_run_time_fields(config: Config, recipe: Recipe, random: Random, daring
 def _first(random: Random, device: Device, mainloop: str | None) -> tuple[Recipe, Sizes, Trial]:
     # If the device has no such mainloop, this raises the reason, where the loop below would never end.
     plain = Array("f16", (64, 64), (64, 1))
-    _schedule(Case(api.matmul, (plain, plain), {}), Config(mainloop=mainloop), device)
+    _planned(Case(matmul, (plain, plain), {}), Config(mainloop=mainloop), device)
     while True:
         recipe = draw_recipe(random)
         sizes = usual_sizes(recipe, random)

@@ -3,33 +3,38 @@
 // A slot holds a tile for each product, in blocks of 4 rows by RUN columns. So a warp that stores
 // wgmma's fragments writes whole cache lines, and the reduction reads straight through.
 
+#include "epilogue/window.cuh"
+
 struct Partials {
   static constexpr u32 RUN = 8, BLOCK_ROWS = 4;
   u32 across;
   u64 product_bytes, origin;
 
   // The reduction serves every tile size, and learns it at run time.
-  DEVICE Partials(const Params& params, int slot, u32 row, u32 column, u32 tile_m = TILE_M, u32 tile_n = TILE_N)
+  DEVICE Partials(const Params& params, int slot, u32 row, u32 column, u32 tile_m = Tile::M, u32 tile_n = Tile::N)
       : across(tile_n / RUN),
-        product_bytes(tile_m * tile_n * sizeof(Sum)),
-        origin(params.partials + slot * PRODUCTS * product_bytes + offset(row, column)) {}
+        product_bytes(tile_m * tile_n * sizeof(Operands::Accumulator)),
+        origin(params.partials + slot * Operands::BS * product_bytes + offset(row, column)) {}
 
   DEVICE u32 offset(u32 row, u32 column) const {
     return (((row / BLOCK_ROWS * across + column / RUN) * BLOCK_ROWS + row % BLOCK_ROWS) * RUN + column % RUN) *
-           sizeof(Sum);
+           sizeof(Operands::Accumulator);
   }
 
   // `down` and `along` count from the origin, in whole blocks.
-  template <int N> DEVICE void store(const Window::SumRuns<N>& sums, u32 down = 0, u32 along = 0) const {
+  template <int N>
+  DEVICE void store(const Window::AccumulatorRuns<N>& accumulators, u32 down = 0, u32 along = 0) const {
 #pragma unroll
-    for (int p = 0; p < PRODUCTS; ++p) ptx::store_global(origin + p * product_bytes + offset(down, along), sums[p]);
+    for (int p = 0; p < Operands::BS; ++p)
+      ptx::store_global(origin + p * product_bytes + offset(down, along), accumulators[p]);
   }
 
-  DEVICE Window::SumRuns<RUN> load(u32 slots_on) const {
-    Window::SumRuns<RUN> sums;
+  DEVICE Window::AccumulatorRuns<RUN> load(u32 slots_on) const {
+    Window::AccumulatorRuns<RUN> accumulators;
 #pragma unroll
-    for (int p = 0; p < PRODUCTS; ++p)
-      sums[p] = ptx::load_global<Vector<Sum, RUN>>(origin + (slots_on * PRODUCTS + p) * product_bytes);
-    return sums;
+    for (int p = 0; p < Operands::BS; ++p)
+      accumulators[p] =
+          ptx::load_global<Vector<Operands::Accumulator, RUN>>(origin + (slots_on * Operands::BS + p) * product_bytes);
+    return accumulators;
   }
 };

@@ -1,35 +1,45 @@
 // One tile's window on the outputs and on the epilogue's arrays. Every store goes through it, so
-// the functor is applied, and the edges are masked, in one place.
+// the epilogue is applied, and the edges are masked, in one place.
 //
 // `Array<I>` is generated for each of the outputs, then for each argument. Its VECTOR adjacent
 // elements can move as one, and are all inside the matrix or all outside.
 
+#include <Operands>
+#include <Epilogue>
+#include "work.cuh"
+
 // N adjacent elements of each argument from the Ith array on, each in the type in which the epilogue takes it.
-template <int N, int I = OUTPUTS> struct ArgumentRuns : ArgumentRuns<N, I + 1> {
+template <int N, int I = Epilogue::OUTPUTS> struct ArgumentRuns : ArgumentRuns<N, I + 1> {
   Vector<typename Array<I>::Value, N> run;
 };
-template <int N> struct ArgumentRuns<N, ARRAYS> {};
+template <int N> struct ArgumentRuns<N, Epilogue::ARRAYS> {};
 
 struct Window {
   const Params& params;
   int rows, columns;  // How much of the tile is inside.
+  int top, left;      // Its origin in the matrix.
   Fill fill;
   struct {
     u64 address;
     i64 row_stride, column_stride;
     int columns;
-  } arrays[ARRAYS];
+  } arrays[Epilogue::ARRAYS];
 
   DEVICE Window(const Params& params, const Work& work)
-      : params(params), rows(work.m_end - work.m), columns(work.problem->n - work.n), fill(work.fill) {
-    static_for<ARRAYS>([&](auto i) {
+      : params(params),
+        rows(work.m_end - work.m),
+        columns(work.problem->n - work.n),
+        top(work.m),
+        left(work.n),
+        fill(work.fill) {
+    static_for<Epilogue::ARRAYS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
       const Matrix& matrix = work.problem->arrays[I];
       arrays[I].address = address_of(matrix, work.batch, work.m, work.n);
       arrays[I].row_stride = Array<I>::ROWS_DIFFER ? matrix.row_stride : 0;
       arrays[I].column_stride = Array<I>::CONTIGUOUS ? sizeof(typename Array<I>::Type) : matrix.column_stride;
       // An argument that must not be read, as C when beta is 0, has no address and counts as zeros.
-      arrays[I].columns = I < OUTPUTS || matrix.address ? columns : 0;
+      arrays[I].columns = I < Epilogue::OUTPUTS || matrix.address ? columns : 0;
     });
   }
 
@@ -38,7 +48,9 @@ struct Window {
     Window moved = *this;
     moved.rows -= row;
     moved.columns -= column;
-    static_for<ARRAYS>([&](auto i) {
+    moved.top += row;
+    moved.left += column;
+    static_for<Epilogue::ARRAYS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
       moved.arrays[I].address = address<I>(row, column);
       if (Array<I>::COLUMNS_DIFFER) moved.arrays[I].columns -= column;
@@ -55,7 +67,7 @@ struct Window {
   }
 
   template <int I, int N> DEVICE Vector<typename Array<I>::Value, N> load(int row, int column) const {
-    constexpr int VECTOR = least(N, Array<I>::VECTOR);
+    constexpr int VECTOR = min_of(N, Array<I>::VECTOR);
     using Piece = Bits<Vector<typename Array<I>::Type, VECTOR>>;
     Vector<Piece, N / VECTOR> pieces = {};
 #pragma unroll
@@ -68,22 +80,22 @@ struct Window {
 
   template <int I, int N>
   DEVICE void store(int row, int column, const Vector<typename Array<I>::Type, N>& values) const {
-    constexpr int VECTOR = least(N, Array<I>::VECTOR);
+    constexpr int VECTOR = min_of(N, Array<I>::VECTOR);
     const auto pieces = bit_cast<Vector<Vector<typename Array<I>::Type, VECTOR>, N / VECTOR>>(values);
 #pragma unroll
     for (int i = 0; i < N; i += VECTOR)
       if (holds<I>(row, column + i)) ptx::store_global(address<I>(row, column + i), pieces[i / VECTOR]);
   }
 
-  // N adjacent elements of each sum, or of each output.
-  template <int N> using SumRuns = Vector<Vector<Sum, N>, PRODUCTS>;
-  template <int N> using ResultRuns = Vector<Vector<Result, N>, OUTPUTS>;
+  // N adjacent elements of each accumulator, or of each output.
+  template <int N> using AccumulatorRuns = Vector<Vector<Operands::Accumulator, N>, Operands::BS>;
+  template <int N> using ResultRuns = Vector<Vector<Epilogue::Result, N>, Epilogue::OUTPUTS>;
 
   // Loads the arguments of a run. `arguments` may be those of a run further along the same row, and `above` those of a
   // run in the same columns. What a row or a column shares is then not loaded again.
   template <int N> DEVICE void load_arguments(ArgumentRuns<N>& arguments, int row, int column, bool same_row = false,
                                               const ArgumentRuns<N>* above = nullptr) const {
-    static_for<ARRAYS, OUTPUTS>([&](auto i) {
+    static_for<Epilogue::ARRAYS, Epilogue::OUTPUTS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
       auto& run = static_cast<ArgumentRuns<N, I>&>(arguments).run;
       if (above && !Array<I>::ROWS_DIFFER) run = static_cast<const ArgumentRuns<N, I>*>(above)->run;
@@ -91,16 +103,17 @@ struct Window {
     });
   }
 
-  template <int N> DEVICE ResultRuns<N> apply(const SumRuns<N>& sums, const ArgumentRuns<N>& arguments) const {
+  template <int N>
+  DEVICE ResultRuns<N> apply(const AccumulatorRuns<N>& accumulators, const ArgumentRuns<N>& arguments) const {
     ResultRuns<N> results;
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const Vector<Result, OUTPUTS> result = epilogue(params.numbers, [&](auto input) {
+      const Vector<Epilogue::Result, Epilogue::OUTPUTS> result = epilogue(params.numbers, [&](auto input) {
         constexpr int I = decltype(input)::VALUE;
-        if constexpr (I < PRODUCTS) return convert<Input>(sums[I][i]);
-        else return static_cast<const ArgumentRuns<N, I - PRODUCTS + OUTPUTS>&>(arguments).run[i];
+        if constexpr (I < Operands::BS) return convert<Epilogue::Input>(accumulators[I][i]);
+        else return static_cast<const ArgumentRuns<N, I - Operands::BS + Epilogue::OUTPUTS>&>(arguments).run[i];
       });
-      static_for<OUTPUTS>([&](auto o) {
+      static_for<Epilogue::OUTPUTS>([&](auto o) {
         constexpr int O = decltype(o)::VALUE;
         results[O][i] = fill == Fill::NONE ? result[O] : fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
       });
@@ -108,25 +121,26 @@ struct Window {
     return results;
   }
 
-  template <int N> DEVICE void apply_and_store(int row, int column, const SumRuns<N>& sums) const {
+  template <class Sink, int N>
+  DEVICE void apply_and_store(int row, int column, const AccumulatorRuns<N>& accumulators) const {
     ArgumentRuns<N> arguments;
     load_arguments(arguments, row, column);
-    const ResultRuns<N> results = apply<N>(sums, arguments);
-    static_for<OUTPUTS>([&](auto o) {
+    const ResultRuns<N> results = apply<N>(accumulators, arguments);
+    static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
-      store<O>(row, column, convert_all<typename Array<O>::Type>(results[O]));
+      Sink::template take_run<O>(*this, row, column, convert_all<typename Array<O>::Type>(results[O]));
     });
   }
 };
 
 // Starts a tile's full-matrix arguments on their way to the L2 cache, ahead of the mainloop.
 template <int HELPERS> DEVICE void prefetch_arguments(const Params& params, const Work& work, u32 helper) {
-  static_for<ARRAYS, OUTPUTS>([&](auto i) {
+  static_for<Epilogue::ARRAYS, Epilogue::OUTPUTS>([&](auto i) {
     constexpr int I = decltype(i)::VALUE;
     if constexpr (Array<I>::CONTIGUOUS) {
-      constexpr u32 LINE = 128 / sizeof(typename Array<I>::Type), ACROSS = ceil_div(TILE_N, LINE);
+      constexpr u32 LINE = 128 / sizeof(typename Array<I>::Type), ACROSS = ceil_div(Tile::N, LINE);
       const Window window(params, work);
-      for (u32 line = helper % HELPERS; line < (Array<I>::ROWS_DIFFER ? TILE_M : 1) * ACROSS; line += HELPERS)
+      for (u32 line = helper % HELPERS; line < (Array<I>::ROWS_DIFFER ? Tile::M : 1) * ACROSS; line += HELPERS)
         if (window.holds<I>(line / ACROSS, line % ACROSS * LINE))
           ptx::prefetch(window.address<I>(line / ACROSS, line % ACROSS * LINE));
     }

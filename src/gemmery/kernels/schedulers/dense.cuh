@@ -1,5 +1,7 @@
 // Dense and batched products. Of G persistent clusters, cluster c takes tiles c, c + G, ...
 
+#include "schedulers/order.cuh"
+
 struct Scheduler {
   const Params& params;
   u32 tile = cluster();

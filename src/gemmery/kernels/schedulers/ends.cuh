@@ -1,5 +1,7 @@
 // The cumulative ends of ragged groups. They are read here, on the GPU, and may hold anything.
 
+#include "work.cuh"
+
 // Group -1 ends at 0, so group g is always [end_of(g - 1), end_of(g)).
 DEVICE i64 end_of(const Ends& ends, int group) {
   if (group < 0) return 0;

@@ -3,6 +3,9 @@
 //
 // The host may have listed each tile's problem. Otherwise the block searches for it.
 
+#include "schedulers/order.cuh"
+#include "schedulers/search.cuh"
+
 struct Scheduler {
   const Params& params;
   u32 wave = 0;
@@ -23,8 +26,7 @@ struct Scheduler {
       index = visit[0];
       tile -= visit[1];
     } else {
-      index = search.find(tile, params.group.count,
-                          [&](int i) { return tiles_down(member(i)->m) * tiles_across(member(i)->n); });
+      index = search.find(tile, params.group.count, [&](int i) { return tiles_of(member(i)->m, member(i)->n); });
     }
     work = banded_tile(member(index), tile, params.grid.band.value, 0, member(index)->m);
     ++wave;

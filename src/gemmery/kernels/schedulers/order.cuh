@@ -1,17 +1,21 @@
-// The order of tiles, for every scheduler. schedule/order.py is the host's twin.
+// The order of tiles, for every scheduler. order.py is the host's twin.
 //
 // Tiles are numbered down a band of a few rows, then across it, so that the blocks running at one
 // time share rows of A and columns of B in the L2 cache. A cluster takes a tile of blocks as one.
 
-constexpr u32 CLUSTER = CLUSTER_M * CLUSTER_N;
+#include <Tiling>
+
+constexpr u32 CLUSTER = Tile::CLUSTER_M * Tile::CLUSTER_N;
 
 DEVICE u32 cluster() { return ptx::block() / CLUSTER; }
 DEVICE u32 clusters() { return ptx::blocks() / CLUSTER; }
-DEVICE u32 rank_m() { return ptx::block() % CLUSTER_M; }
-DEVICE u32 rank_n() { return ptx::block() % CLUSTER / CLUSTER_M; }
+DEVICE u32 rank_m() { return ptx::block() % Tile::CLUSTER_M; }
+DEVICE u32 rank_n() { return ptx::block() % CLUSTER / Tile::CLUSTER_M; }
 
-DEVICE u32 tiles_down(int rows) { return ceil_div(rows, TILE_M * CLUSTER_M); }
-DEVICE u32 tiles_across(int columns) { return ceil_div(columns, TILE_N * CLUSTER_N); }
+DEVICE u32 tiles_of(int rows, int columns) {
+  const Size grid = Tiling::grid(rows, columns);
+  return grid.m * grid.n;
+}
 
 // Leaves the remainder in `n`. A Divisor, which the host prepares, needs only a multiplication.
 DEVICE u32 divide(u32& n, u32 by) {
@@ -25,28 +29,33 @@ DEVICE u32 divide(u32& n, const Divisor& by) {
   return quotient;
 }
 
-// This block's part of the cluster's tile (m, n), in the rows [m_begin, m_end) and over all of K.
-DEVICE Work tile_at(const Problem* problem, u32 m, u32 n, int m_begin, int m_end) {
-  const int row = (m * CLUSTER_M + rank_m()) * TILE_M, column = (n * CLUSTER_N + rank_n()) * TILE_N;
+// This block's part of the cluster's tile at (m, n) of the tiling's grid, in the rows [m_begin, m_end) and over all of
+// K.
+DEVICE Work tile_at(const Problem* problem, u32 m, u32 n, int m_begin, int m_end,
+                    Size tile = {CLUSTER_ROWS, CLUSTER_COLUMNS}) {
+  Tiling::place(m, n, m_end - m_begin, tile);
+  const int row = (m * Tile::CLUSTER_M + rank_m()) * Tile::M, column = (n * Tile::CLUSTER_N + rank_n()) * Tile::N;
   return {problem, {}, m_begin + row, column, m_end, 0, problem->k, WHOLE, Fill::NONE};
 }
 
 // For rows that the host does not know.
 DEVICE Work banded_tile(const Problem* problem, u32 tile, u32 band, int m_begin, int m_end) {
-  const u32 down = tiles_down(m_end - m_begin), height = least(band, down);
-  const u32 top = divide(tile, height * tiles_across(problem->n)) * height;
-  const u32 n = divide(tile, least(height, down - top));
+  const auto [down, across] = Tiling::grid(m_end - m_begin, problem->n);
+  const u32 height = min_of(band, down);
+  const u32 top = divide(tile, height * across) * height;
+  const u32 n = divide(tile, min_of(height, down - top));
   return tile_at(problem, top + tile, n, m_begin, m_end);
 }
 
 // For a batch of equal matrices, whose tiles are numbered on from one matrix to the next.
-DEVICE Work batched_tile(const Problem* problem, const Grid& grid, u32 tile) {
+DEVICE Work batched_tile(const Problem* problem, const Grid& grid, u32 tile,
+                         Size size = {CLUSTER_ROWS, CLUSTER_COLUMNS}) {
   u32 matrix = divide(tile, grid.matrix_tiles);
   const u32 top = divide(tile, grid.band_tiles) * grid.band.value;
   const u32 n = top < grid.last_top ? divide(tile, grid.band) : divide(tile, grid.last_band);
-  Work work = tile_at(problem, top + tile, n, 0, problem->m);
+  Work work = tile_at(problem, top + tile, n, 0, problem->m, size);
 #pragma unroll
-  for (int i = BATCH_RANK - 1; i > 0; --i) {
+  for (int i = Scheduling::BATCH_RANK - 1; i > 0; --i) {
     const u32 outer = divide(matrix, grid.batch[i]);
     work.batch[i] = matrix;
     matrix = outer;

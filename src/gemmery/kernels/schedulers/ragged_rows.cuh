@@ -4,6 +4,10 @@
 // The rows past the last end form one more group, filled with zeros. If the ends are out of order,
 // that group is the only one, and it marks every row as invalid.
 
+#include "schedulers/ends.cuh"
+#include "schedulers/order.cuh"
+#include "schedulers/search.cuh"
+
 struct Scheduler {
   const Params& params;
   const bool valid = in_order(params.ends, params.problem.m);
@@ -17,8 +21,8 @@ struct Scheduler {
 
   DEVICE bool next(Work& work) {
     u32 within = tile;
-    const int group = search.find(
-        within, groups + 1, [&](int g) { return tiles_down(end(g) - end(g - 1)) * tiles_across(params.problem.n); });
+    const int group =
+        search.find(within, groups + 1, [&](int g) { return tiles_of(end(g) - end(g - 1), params.problem.n); });
     if (group < 0) return false;
     work = banded_tile(&params.problem, within, params.grid.band.value, end(group - 1), end(group));
     if (group < groups) {

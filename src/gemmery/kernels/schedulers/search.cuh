@@ -3,6 +3,8 @@
 // A warp looks at 32 groups at a time, and prefix-sums their tile counts. Tile numbers only rise,
 // so over a whole kernel each group is looked at once.
 
+#include "work.cuh"
+
 struct GroupSearch {
   int window = -WARP;                 // The group of lane 0.
   u32 begin = 0, end = 0, total = 0;  // The tiles of this lane's group, and of all groups so far.

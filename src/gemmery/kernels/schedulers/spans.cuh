@@ -1,13 +1,15 @@
-// How split-K and stream-K cut up the work. schedule/split.py chooses the numbers.
+// How split-K and stream-K cut up the work. cut.py chooses the numbers.
 //
 // The first `whole_tiles` tiles are not split. The K steps of the others are laid end to end, and
 // each `run_steps` of them are cut evenly into `run_spans` spans. For split-K a run is one tile. For
 // stream-K it is all of them, so a span may end one tile and begin the next.
 
+#include <Params>
+
 DEVICE u32 span_begin(const Split& split, u32 span) {
   const u32 within = span % split.run_spans;
   return span / split.run_spans * split.run_steps + within * (split.run_steps / split.run_spans) +
-         least(within, split.run_steps % split.run_spans);
+         min_of(within, split.run_steps % split.run_spans);
 }
 
 DEVICE u32 span_holding(const Split& split, u32 step) {

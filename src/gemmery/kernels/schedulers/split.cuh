@@ -1,6 +1,9 @@
 // Split-K and stream-K. Clusters take the whole tiles, then the spans, and leave partial sums for
 // the reduction kernel. No block ever waits for another cluster.
 
+#include "schedulers/order.cuh"
+#include "schedulers/spans.cuh"
+
 struct Scheduler {
   const Params& params;
   u32 item = cluster(), span = 0, step = 0, end = 0;
@@ -25,10 +28,10 @@ struct Scheduler {
       end = span_begin(split, span + 1);
     }
     const u32 tile = step / split.tile_steps, first = step % split.tile_steps;
-    const u32 count = least(split.tile_steps - first, end - step);
+    const u32 count = min_of(split.tile_steps - first, end - step);
     work = batched_tile(&params.problem, params.grid, split.whole_tiles + tile);
-    work.k_begin = first * TILE_K;
-    work.k_end = least<int>((first + count) * TILE_K, work.k_end);
+    work.k_begin = first * Tile::K;
+    work.k_end = min_of<int>((first + count) * Tile::K, work.k_end);
     work.slot = slot_of(split, span, tile) * CLUSTER + ptx::block() % CLUSTER;
     step += count;
     return true;

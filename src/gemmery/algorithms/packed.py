@@ -1,0 +1,20 @@
+"""Packs each operand that the mainloop cannot take as it lies. Packing is quadratic, and the product cubic."""
+
+from gemmery.algorithms.direct import direct
+from gemmery.algorithms.steps import Steps
+from gemmery.kernels.mainloops.base import Mainloop
+from gemmery.kernels.operands.pack import Pack, Writer
+from gemmery.problem.problem import Problem
+
+
+def packed(problem: Problem, mainloop: Mainloop) -> Steps | None:
+    """A group's members are too many to pack, so threads convert them on their way to shared memory."""
+    if problem.product.is_group or isinstance(steps := direct(problem, mainloop), str):
+        return None
+    packs: list[Pack | None] = []
+    for side, (operands, reuse) in enumerate((((problem.a,), problem.n), (problem.bs, problem.reuse_of_b))):
+        element = steps.elements[side]
+        needed = mainloop.needs_packing(operands, element, mainloop.inner_axis(problem, side, element), reuse)
+        axis = mainloop.packed_axis(problem, side, element)
+        packs += [Pack.of(operand, Writer.plain(element), axis) if needed else None for operand in operands]
+    return steps.after(packs) if any(packs) else None

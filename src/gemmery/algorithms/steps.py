@@ -1,0 +1,77 @@
+"""What an algorithm makes of a problem."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from gemmery.kernels.cost import Constants, Shape, Terms, total
+from gemmery.kernels.launch import LaunchList
+from gemmery.kernels.operands.loads import Operands
+from gemmery.kernels.operands.pack import Pack, pack_launch
+from gemmery.kernels.operands.shared_tile import BANK_ROW
+from gemmery.problem.dtypes import DType
+from gemmery.problem.problem import Problem
+
+
+class Placement(NamedTuple):
+    """How a problem's arrays lie, as far as that costs time. It has no sizes, so that it can key the short lists."""
+
+    a_packing: Any
+    b_packing: Any
+    """The bytes that packing reads and writes for each element of A, and of the Bs side by side."""
+    a_alignment: Any
+    b_alignment: Any
+    """Of the distance between lines, in bytes, up to one cache line."""
+
+    def terms(self, shape: Shape, constants: Constants) -> Terms:
+        own, sides = constants.packing, ((shape.m, self.a_packing), (shape.n, self.b_packing))
+        each = (
+            own.launch * (size > 0) + total(shape.copies * rows * shape.k) * size / own.rate for rows, size in sides
+        )
+        return {"packing": sum(each)}
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Some packs, and then a product."""
+
+    problem: Problem
+    """As the mainloop sees it."""
+    elements: tuple[DType, DType]
+    """In which A and B are multiplied."""
+    promoted: bool = False
+    tf32: bool = False
+    packs: tuple[Pack | None, ...] = ()
+    """None at all, or an entry for A and for each B."""
+    promote_from: int = 0
+    """Before this K, products are so small that they need no promotion."""
+
+    def after(self, packs: list[Pack | None]) -> Steps:
+        pairs = zip(self.problem.operands, packs, strict=True)
+        a, *bs = (replace(each, view=pack.target, function=None) if pack else each for each, pack in pairs)
+        return replace(self, problem=replace(self.problem, a=a, bs=tuple(bs)), packs=tuple(packs))
+
+    @property
+    def operands(self) -> Operands:
+        return Operands.of(self.problem, self.elements, self.promoted, self.tf32)
+
+    @property
+    def placement(self) -> Placement:
+        a, *bs = (pack.traffic if pack else 0 for pack in self.packs or (None,))
+        views = self.problem.a.view, self.problem.bs[0].view
+        pitches = (view.strides[-3 - view.inner_axis] * view.dtype.size for view in views)
+        return Placement(a, sum(bs), *(math.gcd(BANK_ROW, pitch) for pitch in pitches))
+
+    def emit_packs(self, launches: LaunchList, arch: int) -> Problem:
+        """Gives the product's problem, with each packed operand at its place in the workspace."""
+        problem, operands = self.problem, list(self.problem.operands)
+        if not (self.packs and problem.reads_operands and problem.k):
+            return problem
+        for index, pack in enumerate(self.packs):
+            if pack:
+                view = replace(pack.target, offset=launches.reserve(pack.bytes).offset)
+                launches.append(pack_launch(replace(pack, target=view), problem, arch))
+                operands[index] = replace(operands[index], view=view)
+        return replace(problem, a=operands[0], bs=tuple(operands[1:]))

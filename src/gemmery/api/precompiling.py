@@ -1,0 +1,120 @@
+"""`gm.precompile`: plans one product at many values of M, and compiles what they need."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from gemmery.api.products import call_of, grouped_matmul
+from gemmery.errors import ConfigError, DeviceError, ShapeError
+from gemmery.interop import describe
+from gemmery.kernels.config import Config
+from gemmery.kernels.source import Source
+from gemmery.kernels.target import Target
+from gemmery.problem.arithmetic import ceil_div, whole_number
+from gemmery.problem.job import Job
+from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK
+from gemmery.problem.signature import Places
+from gemmery.problem.validate import build_member
+from gemmery.problem.view import View
+from gemmery.runtime.cuda import compiler
+from gemmery.runtime.cuda.driver import Gpu, gpu
+from gemmery.runtime.emulator import compiler as host_compiler
+from gemmery.runtime.request import validate
+from gemmery.selection.select import emit, select
+
+MAX_ROWS = 1 << 18
+"""How many values of M one call takes. Each is planned, which takes about a millisecond."""
+
+
+def precompile(
+    product: Callable[..., Any],
+    *operands: Any,
+    rows: Iterable[int],
+    arch: str | None = None,
+    sms: int | None = None,
+    **keywords: Any,
+) -> int:
+    """Compiles what `product(*operands, **keywords)` needs for each M in `rows`, and gives the number of kernels.
+
+    The arrays are examples, and are never read. M varies in A and its scale, and in whichever of c,
+    args and out have M rows. The kernels are for the arrays' GPU, or for one that need not be here:
+    `arch`, with `sms` multiprocessors.
+    """
+    if product is grouped_matmul:
+        raise ConfigError(
+            "precompile takes one of gm.matmul, gm.ragged_matmul, gm.partitioned_matmul, not 'grouped_matmul'"
+        )
+    call, counts = call_of("precompile", product, operands, keywords), row_counts(rows)
+    request = describe(call, "precompile")
+    example, backend = validate(request), request.backend()
+    example = backend.admit(example, call.config) if backend.target else example
+    if backend.target and not backend.gpu and arch is None and sms is None:
+        return len(set(map(host_compiler.entry_of, sources_over(example, counts, call.config, backend.target))))
+    where = destination(arch, sms, backend.gpu)
+    return compiler.compile_all(sources_over(example, counts, call.config, where), target_of(where))
+
+
+def sources_over(example: Job, rows: Iterable[int], config: Config | None, where: Gpu | Target) -> set[Source]:
+    """Every M is planned, so nothing is assumed of how kernels are chosen. A real GPU may have tuning results."""
+    jobs, name = (_with_rows(example, m) for m in rows), None if isinstance(where, Target) else where.name
+    return {launch.source for job in jobs for launch in emit(job, select(job, config, target_of(where), name))}
+
+
+def row_counts(rows: Iterable[int]) -> list[int]:
+    if not isinstance(rows, Iterable) or isinstance(rows, str | bytes):
+        raise ShapeError(f"rows must list the values of M, as range(1, 8193) does, not be {rows!r}")
+    given = list(itertools.islice(rows, MAX_ROWS + 1))
+    if not 0 < len(given) <= MAX_ROWS:
+        raise ShapeError(f"rows must hold 1 to {MAX_ROWS:,} values of M, but has {'more' if given else 'none'}")
+    counts = sorted({whole_number("each of rows", m, 0, ShapeError) for m in given})
+    if counts[-1] > MAX_EXTENT:
+        raise ShapeError(f"rows holds {counts[-1]:,}, and M may be {MAX_EXTENT:,} at most")
+    return counts
+
+
+def destination(arch: str | None, sms: int | None, device: Gpu | None = None) -> Gpu | Target:
+    """Raises if NVRTC is missing, so that no time goes into planning first."""
+    if arch is None and sms is not None:
+        raise ConfigError("sms describes the GPU that arch names: give arch too")
+    compiler.version()
+    try:
+        return device or gpu(0) if arch is None else Target.named(arch, sms)
+    except DeviceError as error:
+        raise DeviceError(f"{error}. To compile for a GPU that is not here, give its arch, such as sm_90") from error
+
+
+def target_of(where: Gpu | Target) -> Target:
+    return where if isinstance(where, Target) else where.target
+
+
+def _with_rows(example: Job, m: int) -> Job:
+    signature, views, places = example.signature, list(example.members[0].views), Places.of(example.signature)
+    a, b = (views[place] for place in places.operands[:2])
+    if a.shape[-2:-1] < (2,):
+        raise ShapeError(
+            f"a has shape {a.shape}: give an example with at least 2 rows, "
+            "so that arrays with M rows can be told from those that broadcast"
+        )
+    varying = [(place, -2) for place in (places.operands[0], places.scales[0])]
+    varying += [(place, -1 if len(b.shape) == 1 else -2) for place in (*places.of_result, *places.outs)]
+    for place, axis in varying:
+        if place is not None and len((view := views[place]).shape) >= -axis and view.shape[axis] > 1:
+            extent = m if view.shape[axis] == a.shape[-2] else ceil_div(m, SCALE_BLOCK)
+            views[place] = _resized(view, axis % len(view.shape), extent)
+    return Job(signature, [build_member(signature, tuple(views))])
+
+
+def _resized(view: View, axis: int, extent: int) -> View:
+    """What was packed stays packed. A slice of a larger array keeps its strides, as long as it fits them."""
+    shape, strides = (*view.shape[:axis], extent, *view.shape[axis + 1 :]), list(view.strides)
+    step = abs(strides[axis])
+    old_reach, new_reach = step * view.shape[axis], step * extent
+    for outer in sorted(range(len(shape)), key=lambda other: abs(view.strides[other])):
+        old = abs(view.strides[outer])
+        if 0 < step < old:
+            new = new_reach if old == old_reach else max(old, new_reach)
+            strides[outer] = new if strides[outer] > 0 else -new
+            old_reach, new_reach = old * shape[outer], new * shape[outer]
+    return View.of(view.buffer, view.dtype, shape, tuple(strides), view.misalignment)

@@ -1,0 +1,49 @@
+"""Makes a Scaled operand from a wider array."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmery.errors import ConfigError, ShapeError
+from gemmery.expr.recording import NUMBER_TYPES
+from gemmery.interop import execute, is_column_major
+from gemmery.problem.dtypes import I8, dtype_of
+from gemmery.problem.operands import Scaled
+from gemmery.problem.quantization import TARGET_TYPES
+from gemmery.problem.signature import QUANTIZE, OperandSignature, Signature
+from gemmery.runtime.call import Call
+
+
+def quantize(
+    x: Any, dtype: Any = "float8_e4m3fn", *, block: tuple[int | None, int | None] | None = None, scale: Any = None
+) -> Scaled:
+    """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
+
+    `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
+    Without it, all of x shares one. A scale maps its block's largest finite magnitude to the type's
+    largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an array of any
+    grain, is used as it is, and values past the type's range saturate. int8 cannot hold NaN, so a
+    block that has one gets a NaN scale.
+    """
+    if block is not None and scale is not None:
+        raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
+    if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
+        raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
+    is_number = isinstance(scale, NUMBER_TYPES)
+    if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
+        raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
+    inputs = [x] if scale is None or is_number else [x, scale]
+    if is_column_major(x):
+        transposed = Scaled(x, scale).mT
+        return quantize(transposed.values, dtype, block=block and (block[1], block[0]), scale=transposed.scale).mT
+    signature = Signature(
+        QUANTIZE,
+        (OperandSignature(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
+        numbers=1,
+        out_dtypes=(dtype, "float32")
+        if scale is None or dtype_of(dtype, "quantize's dtype", TARGET_TYPES) is I8
+        else (dtype,),
+        block=block and tuple(block),
+    )
+    values, *found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
+    return Scaled(values, found[0] if found else scale)

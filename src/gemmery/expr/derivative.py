@@ -1,0 +1,128 @@
+"""Differentiates a Program in reverse mode. What comes out is traced, so it too runs inside a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from gemmery.errors import ConfigError
+from gemmery.expr.operators import GATE, MULTIPLY
+from gemmery.expr.program import INPUT, INTEGER, OPS, Program
+from gemmery.expr.recording import Recording
+from gemmery.expr.trace import trace
+
+Leaf = Callable[[str, int], Any]
+
+
+class Rule(NamedTuple):
+    """An op's derivative, traced when the op was called. It then follows a closure, and is plain data to a compiler."""
+
+    op: str
+    operands: tuple[int, ...]
+    """Those that have a partial derivative."""
+    partials: Program
+
+
+def traced_rules(derivatives: Mapping[str, Callable[..., Any]], numbers: list[float]) -> tuple[Rule, ...]:
+    """From ops' keys and their derivatives. Their numbers are appended to `numbers`."""
+    return tuple(_traced_rule(op, derivative, numbers) for op, derivative in derivatives.items())
+
+
+def _traced_rule(op: str, derivative: Callable[..., Any], numbers: list[float]) -> Rule:
+    operands: list[int] = []
+
+    def given_partials(*values: Any) -> tuple[Any, ...]:
+        partials = _partials(op, derivative, values)
+        operands.extend([index for index, partial in enumerate(partials) if partial is not None])
+        return (*[partials[index] for index in operands], values[0])  # A traced function must return something.
+
+    program, _ = trace(given_partials, f"the derivative of op {OPS[op].name!r}", [None] * OPS[op].arity, numbers)
+    return Rule(op, tuple(operands), Program(program.steps, program.results[:-1]))
+
+
+def _partials(op: str, derivative: Callable[..., Any] | None, values: Sequence[Any]) -> tuple[Any, ...]:
+    name, arity = OPS[op].name, OPS[op].arity
+    if derivative is None:
+        raise ConfigError(f"op {name!r} has no derivative: give gm.ops.define a derivative=")
+    partials = derivative(*values)
+    partials = partials if isinstance(partials, tuple) else (partials,)
+    if len(partials) != arity:
+        raise ConfigError(f"the derivative of op {name!r} must give {arity} values, not {len(partials)}")
+    return partials
+
+
+def values_of(numbers: Sequence[float]) -> Leaf:
+    """Gives a program's numbers to a new recording, as a user's function would."""
+    return lambda kind, index: int(numbers[index]) if kind == INTEGER else numbers[index]
+
+
+def replay(
+    program: Program, recording: Recording, inputs: Sequence[Any] | Mapping[int, Any], number: Leaf
+) -> list[Any]:
+    """The value of every step, in another recording."""
+    return program.values(
+        lambda what, index: recording.stand_in(
+            recording.step_of(inputs[index] if what == INPUT else number(what, index))
+        ),
+        lambda op, values: recording.call(op, *values),
+    )
+
+
+def as_function(program: Program, numbers: Sequence[float]) -> Callable[..., Any]:
+    """A function that can be traced again. It gives a tuple if the program has several results."""
+
+    def function(*inputs: Any) -> Any:
+        values = replay(program, inputs[0].recording, inputs, values_of(numbers))
+        results = tuple(values[result] for result in program.results)
+        return results if len(results) > 1 else results[0]
+
+    return function
+
+
+def times(recording: Recording, gradient: Any, partial: Any, selects: bool) -> Any:
+    """The int 1 stands for itself, and costs no step."""
+    if type(partial) is int and partial == 1:
+        return gradient
+    if type(gradient) is int and gradient == 1:
+        return partial
+    return recording.call(GATE if selects else MULTIPLY, gradient, partial)
+
+
+def pullback(
+    program: Program, number: Leaf, inputs: Sequence[Any], gradients: Sequence[Any], rules: Iterable[Rule] = ()
+) -> list[Any]:
+    """From the gradient of each result to that of each input. None stands for none, which NaN cannot taint."""
+    recording, by_op = inputs[0].recording, {rule.op: rule for rule in rules}
+    values = replay(program, recording, inputs, number)
+    found: list[Any] = [None] * len(program.steps)
+
+    def add(step: int, term: Any) -> None:
+        found[step] = term if found[step] is None else found[step] + term
+
+    for result, gradient in zip(program.results, gradients, strict=True):
+        if gradient is not None:
+            add(result, gradient)
+    for step, (what, operands) in reversed(list(enumerate(program.steps))):
+        if found[step] is None or what not in OPS:
+            continue
+        arguments = [values[operand] for operand in operands]
+        if what in by_op:
+            steps = replay(by_op[what].partials, recording, arguments, number)
+            partials = [
+                (i, steps[at]) for i, at in zip(by_op[what].operands, by_op[what].partials.results, strict=True)
+            ]
+        else:
+            partials = list(enumerate(_partials(what, OPS[what].derivative, arguments)))
+        for index, partial in partials:
+            if partial is not None:
+                add(operands[index], times(recording, found[step], partial, OPS[what].selects))
+    by_input = {operands[0]: found[step] for step, (what, operands) in enumerate(program.steps) if what == INPUT}
+    return [by_input.get(index) for index in range(len(inputs))]
+
+
+def derivative_of(function: Callable[[Any], Any], x: Any) -> Any:
+    """For use inside an epilogue: the derivative of a function of one value, at x."""
+    numbers: list[float] = []
+    program, _ = trace(function, "the activation", [None], numbers)
+    (found,) = pullback(program, values_of(numbers), [x], [1])
+    return 0 if found is None else found

@@ -1,0 +1,71 @@
+"""Runs a user's element-wise function on stand-ins, to record it as a Program.
+
+This happens on every call. Each number that the function uses becomes a run-time argument, so a
+changed closure is followed and compiles nothing.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from gemmery.errors import ConfigError, GemmError
+from gemmery.expr.program import INPUT, Program
+from gemmery.expr.recording import Recording
+
+
+def dynamo_is_tracing() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+
+
+def new_recording(numbers: list[float]) -> Recording:
+    if dynamo_is_tracing():
+        from gemmery.expr.dynamo import TensorRecording
+
+        return TensorRecording(numbers)
+    return Recording(numbers)
+
+
+def trace(
+    function: Callable[..., Any], role: str, parameters: Sequence[float | None], numbers: list[float]
+) -> tuple[Program, bool]:
+    """Records `function`, and says whether it returned a tuple.
+
+    Each of `parameters` is a number, or None for the program's next input. Numbers are appended to `numbers`.
+    """
+    if not callable(function):
+        raise ConfigError(f"{role} must be a function, such as gm.ops.relu, not {function!r}")
+    recording = new_recording(numbers)
+    inputs = iter(range(len(parameters)))
+    values = [
+        recording.stand_in(recording.leaf(INPUT, next(inputs)) if p is None else recording.step_of(p))
+        for p in parameters
+    ]
+    try:
+        result = recording.run(function, values)
+    except GemmError:
+        raise
+    except (TypeError, AttributeError) as error:
+        raise _explained(error, function, role, values) from error
+    several = isinstance(result, tuple)
+    if result is None or (several and not result):
+        raise ConfigError(f"{role} returns nothing: return the result, or a tuple of results")
+    return recording.program([recording.step_of(value) for value in (result if several else [result])]), several
+
+
+def _explained(error: Exception, function: Callable[..., Any], role: str, values: list[Any]) -> ConfigError:
+    try:
+        inspect.signature(function).bind(*values)
+    except TypeError:
+        return ConfigError(
+            f"{role} must take {len(values)} parameter(s): one for each sum or operand, then one for each of args"
+        )
+    except ValueError:
+        pass  # A built-in with no signature.
+    return ConfigError(
+        f"{role} cannot be traced ({error}): functions and methods of math, NumPy and PyTorch do not work on traced "
+        "values, so use Python's operators and gm.ops, or add an op with gm.ops.define"
+    )

@@ -1,0 +1,1 @@
+"""PyTorch's tensors, its autograd, its tracers and its sharding."""

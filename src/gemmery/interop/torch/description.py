@@ -1,0 +1,81 @@
+"""A call as PyTorch's tracers see it: a string, and the shapes of its results.
+
+A custom op takes no callables. So a call's Signature and Config travel as a string, with its epilogue
+already traced to a program, and its numbers travel as a list.
+"""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmery.expr.derivative import Rule
+from gemmery.expr.program import Program
+from gemmery.interop.gradients import Tape
+from gemmery.interop.torch.tensors import DTYPES
+from gemmery.kernels.config import Config
+from gemmery.problem.dtypes import dtype_of, result_type
+from gemmery.problem.products.registry import product_of
+from gemmery.problem.quantization import scale_shape
+from gemmery.problem.signature import QUANTIZE, OperandSignature, Places, Signature, changed
+from gemmery.runtime.call import Call
+
+_SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))
+_BUILD = hashlib.sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()[:12]
+"""torch.compile keeps backward passes on disk, under the forward graph. This tells other versions' apart."""
+
+
+def encode(call: Call, tape: Tape | None = None) -> str:
+    """Dynamo traces this, and folds it to a constant."""
+    signature, config = call.signature, call.config
+
+    def plain(program: Program | None) -> Any:
+        return None if program is None else (program.steps, program.results)
+
+    def name(dtype: Any) -> str:
+        return f"{dtype}" if isinstance(dtype, (str, torch.dtype)) else dtype_of(dtype, "out_dtype").name
+
+    plainly = changed(
+        signature,
+        operands=tuple((each.scale_array, each.scale_number, plain(each.function)) for each in signature.operands),
+        epilogue=plain(signature.epilogue),
+        out_dtypes=tuple(None if each is None else name(each) for each in signature.out_dtypes),
+    )
+    fields = tuple([(field, getattr(plainly, field)) for field in Signature._fields])
+    recorded = None if tape is None else (tuple((r.op, r.operands, plain(r.partials)) for r in tape.rules), tape.needed)
+    return f"{(fields, None if config is None else tuple(config.given().items()), recorded, _BUILD)}"
+
+
+@lru_cache(maxsize=4096)
+def decode(description: str) -> tuple[Signature, Config | None, Tape | None]:
+    fields, config, recorded, _ = ast.literal_eval(description)
+    plainly = dict(fields)
+    operands = tuple(
+        OperandSignature(array, number, steps and Program(*steps)) for array, number, steps in plainly["operands"]
+    )
+    plainly.update(operands=operands, epilogue=plainly["epilogue"] and Program(*plainly["epilogue"]))
+    signature = Signature(**plainly)
+    tape = recorded and Tape(tuple(Rule(op, at, Program(*steps)) for op, at, steps in recorded[0]), recorded[1])
+    return signature, None if config is None else Config(**dict(config)), tape
+
+
+def empty_results(call: Call) -> list[Tensor]:
+    """From shapes that may be symbolic. The real call checks them."""
+    signature, first, places = call.signature, call.inputs[0], Places.of(call.signature)
+    if signature.product == QUANTIZE:
+        given = () if places.scales[0] is None else call.inputs[places.scales[0]].shape
+        shapes = first.shape, scale_shape(first.shape, signature.block, given, torch.sym_max)
+        types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in signature.out_dtypes]
+        return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=False)]
+    bs = call.inputs[places.operands[1] * call.members :][: call.members]
+    product, ends = product_of(signature, bs[0].shape), () if places.ends is None else call.inputs[places.ends].shape
+    results = [product.result_shape(a.shape, b.shape, ends) for a, b in zip(call.inputs, bs, strict=False)]
+    default = result_type(dtype_of(first.dtype, "a"), dtype_of(bs[0].dtype, "b"))
+    types = [DTYPES[default if dtype is None else dtype_of(dtype, "out_dtype")] for dtype in signature.out_dtypes]
+    return [first.new_empty(shape, dtype=dtype) for dtype in types for shape in results]

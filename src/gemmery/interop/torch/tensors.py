@@ -1,0 +1,124 @@
+"""PyTorch tensors, on the CPU or on a CUDA device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
+from gemmery.interop.torch import internals
+from gemmery.problem.dtypes import ALL_TYPES, DType
+from gemmery.problem.view import packed_strides
+from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
+
+
+class Tensors:
+    name = "PyTorch"
+    strides_in_bytes = False
+
+    def __reduce__(self) -> str:
+        return "TENSORS"
+
+    def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
+        layouts: list[Layout] = []
+        addresses: list[int] = []
+        forward_mode = internals.forward_mode_may_be_on()
+        try:
+            for tensor in arrays:
+                if type(tensor) not in PLAIN or forward_mode or tensor.is_neg():
+                    tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
+                address = tensor.data_ptr()
+                if not address and tensor.numel():
+                    tensor = arrays[len(addresses)] = _without_memory(tensor, len(addresses) >= first_output)
+                    address = tensor.data_ptr()
+                addresses.append(address)
+                layouts.append(layout_of(tensor.dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
+        except RuntimeError as error:
+            if isinstance(error, DeviceError):
+                raise
+            raise DTypeError(
+                f"a tensor is not an ordinary strided one ({error}): convert it, as with to_dense()"
+            ) from error
+        return layouts, addresses
+
+    def _unusual(self, tensor: Any, is_output: bool) -> Any:
+        if type(tensor) not in PLAIN:
+            refuse_foreign(tensor, self.name)
+        refuse_forward_mode([tensor])
+        if is_output and tensor.is_neg():
+            raise ShapeError("out is a lazily negated view: pass an ordinary tensor")
+        return tensor.resolve_neg()
+
+    def gpu_index(self, device: Any) -> int | None:
+        if device.type == "cpu":
+            return None
+        if device.type != "cuda" or torch.version.cuda is None:
+            raise DeviceError(f"tensors on {device} are not supported: move them to an NVIDIA GPU or to the CPU")
+        return int(device.index)
+
+    def stream(self, gpu_index: int) -> int:
+        return internals.current_stream(gpu_index)
+
+    def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        strides, wanted = packed_strides(shape), DTYPES[dtype]
+
+        def allocate(like: Any) -> tuple[Any, int]:
+            # The quickest spelling: PyTorch takes a while to parse keywords.
+            tensor = (
+                like.new_empty_strided(shape, strides) if like.dtype is wanted else like.new_empty(shape, dtype=wanted)
+            )
+            return tensor, tensor.data_ptr()
+
+        return allocate
+
+    def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
+        view = flat.as_strided
+        return [view(*piece) for piece in pieces]
+
+    def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
+        return flat.as_strided(shape, [stride * flat.stride(0) for stride in strides])
+
+    def assign(self, out: Any, values: Any) -> None:
+        out.copy_(values)
+
+    def written(self, outs: list[Any]) -> None:
+        internals.increment_version(outs)
+
+
+def refuse_forward_mode(tensors: list[Any]) -> None:
+    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
+        raise ConfigError("gemmery has no forward-mode gradient: use reverse mode")
+
+
+def recogniser(tensors: list[Any]) -> Callable[..., list[int] | None] | None:
+    """A function that gives the addresses of tensors like these, and None for any others."""
+    alike = internals.tensor_guard(tensors)
+    if alike is None or any(tensor.is_neg() for tensor in tensors):
+        return None
+    has_gradient, address_of = any(tensor.requires_grad for tensor in tensors), torch.Tensor.data_ptr
+    count = len(tensors)
+
+    def addresses_of(*given: Any) -> list[int] | None:
+        if internals.forward_mode_may_be_on() or (has_gradient and torch.is_grad_enabled()):
+            return None
+        return [*map(address_of, given)] if len(given) == count and alike(*given) else None
+
+    return addresses_of
+
+
+def _without_memory(tensor: Any, is_output: bool) -> Any:
+    """Autograd passes some gradients on as tensors of zeros that have no storage."""
+    if tensor.is_meta:
+        raise DeviceError("tensors on meta are not supported: move them to an NVIDIA GPU or to the CPU")
+    if is_output or not internals.is_zero_tensor(tensor):
+        raise DTypeError("a tensor has no memory: its storage was freed, or torch.func has wrapped it")
+    return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+
+
+TENSORS: ArrayLibrary = Tensors()

@@ -1,0 +1,174 @@
+"""What a kernel's source must know of the epilogue, and the contracts of its two seams.
+
+A store brings accumulators of some layout through the element-wise program. A sink says what becomes of the results.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from gemmery.expr.program import OPS, Program
+from gemmery.kernels import tma
+from gemmery.kernels.cost import Constants, Features, Terms
+from gemmery.kernels.functions import Functions
+from gemmery.kernels.source import Definitions, Provided, define_struct, include
+from gemmery.problem.dtypes import DType
+from gemmery.problem.epilogue_types import EpilogueTypes
+from gemmery.problem.problem import Problem
+from gemmery.problem.view import WIDEST_ACCESS, View
+
+
+@dataclass(frozen=True)
+class Sink:
+    """What becomes of the results. This one stores each in its own place, and store.cuh shows the device's hooks."""
+
+    header = "epilogue/store.cuh"
+    takes_columns = True
+    """Whether a store may write column-major outputs without offering it the results."""
+
+    def finish(self, out: NDArray[Any]) -> None:
+        """The NumPy form. It is given an output that holds every result."""
+
+    def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
+        """What it adds to the store, for so many elements of a tile."""
+        return {}
+
+
+class Store(ABC):
+    """One kernel's way from its accumulators to the sink."""
+
+    @abstractmethod
+    def constants(self) -> Definitions:
+        """The struct `Store`."""
+
+    @abstractmethod
+    def features(self) -> dict[str, float]: ...
+
+    @abstractmethod
+    def facts(self) -> Iterator[tuple[str, str]]:
+        """For `gemmery explain`."""
+
+    @abstractmethod
+    def owners(self) -> NDArray[Any]:
+        """The thread that applies the epilogue to each element of the tile."""
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the epilogue reaches an output or an argument."""
+
+    dtype: DType
+    contiguous: bool
+    vector: int
+    rows_differ: bool = True
+    columns_differ: bool = True
+
+    @property
+    def is_full(self) -> bool:
+        return self.rows_differ and self.columns_differ
+
+    @staticmethod
+    def of(view: View, is_output: bool) -> Access:
+        contiguous = view.is_contiguous(-1)
+        vector = math.gcd(view.vector(-1), view.shape[-1])
+        if is_output:
+            return Access(view.dtype, contiguous, vector)
+        return Access(view.dtype, contiguous, vector, view.strides[-2] != 0, contiguous or view.strides[-1] != 0)
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    outs: tuple[Access, ...]
+    args: tuple[Access, ...]
+    program: Program
+    numbers: int
+    types: EpilogueTypes
+    sink: Sink
+    tma_rows: bool
+    tma_columns: bool
+    """Whether TMA can store the outputs by rows, and by columns."""
+
+    @staticmethod
+    def of(problem: Problem, sink: Sink, has_tensor_maps: bool) -> Epilogue:
+        return Epilogue(
+            outs=tuple(Access.of(view, True) for view in problem.outs),
+            args=tuple(Access.of(view, False) for view in problem.args),
+            program=problem.program,
+            numbers=problem.numbers,
+            types=problem.epilogue_types,
+            sink=sink,
+            tma_rows=has_tensor_maps and all(map(tma.can_store, problem.outs)),
+            tma_columns=has_tensor_maps
+            and sink.takes_columns
+            and not problem.product.cuts_rows
+            and not any(operand.scale for operand in problem.operands)
+            and {out.dtype.size for out in problem.outs} in ({2}, {4})
+            and all(tma.can_store(view.transposed) for view in problem.outs),
+        )
+
+    @property
+    def bs(self) -> int:
+        return len(self.types.inputs) - len(self.args)
+
+    @property
+    def is_aligned(self) -> bool:
+        arrays = (*self.outs, *(arg for arg in self.args if arg.contiguous))
+        return all(array.vector * array.dtype.size == WIDEST_ACCESS for array in arrays)
+
+    def unaligned(self) -> Epilogue:
+        outs, args = (tuple(replace(array, vector=1) for array in arrays) for arrays in (self.outs, self.args))
+        return replace(self, outs=outs, args=args)
+
+    def features(self) -> dict[str, float]:
+        # The compiler shares the other steps along a row or a column.
+        varying = [*range(self.bs), *(self.bs + i for i, arg in enumerate(self.args) if arg.is_full)]
+        steps = zip(self.program.steps, self.program.reached_from(varying), strict=True)
+        return {
+            "out_size": sum(out.dtype.size for out in self.outs),
+            "masked_stores": 0 if self.tma_rows or self.tma_columns else sum(1 / out.vector for out in self.outs),
+            # The length of an op's source stands in for its cost, so that a user's op needs no figure.
+            "epilogue_steps": sum(len(OPS[op].cuda) // 16 + 1 for (op, _), reached in steps if reached and op in OPS),
+            "full_arguments": sum(arg.is_full for arg in self.args),
+        }
+
+    def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
+        own = constants.epilogue
+        return {
+            "masked stores": elements * own.masked_access * kernels.masked_stores,
+            "program": elements * own.step * kernels.epilogue_steps,
+            "arguments": elements * own.argument * kernels.full_arguments,
+            **self.sink.terms(kernels, elements, constants),
+        }
+
+    def provided(self, functions: Functions) -> Provided:
+        """`Epilogue`, with each `Array` and the program, and `Sink`."""
+        arrays, types = (*self.outs, *self.args), self.types
+        statements, results = functions.body(self.program, types, "input(Index<{}>{{}})")
+        values = (*[types.results] * len(self.outs), *types.inputs[self.bs :])
+        counts = {"OUTPUTS": len(self.outs), "ARRAYS": len(arrays)}
+        text = [
+            "#include <Functions>",
+            define_struct("Epilogue", {**counts, "Input": types.inputs[0], "Result": types.results}),
+            "template <int I> struct Array;",
+        ]
+        for index, (array, value) in enumerate(zip(arrays, values, strict=True)):
+            members: Definitions = {
+                "Type": array.dtype,
+                "Value": value,
+                "CONTIGUOUS": array.contiguous,
+                "VECTOR": array.vector,
+                "ROWS_DIFFER": array.rows_differ,
+                "COLUMNS_DIFFER": array.columns_differ,
+            }
+            text.append("template <> " + define_struct(f"Array<{index}>", members))
+        text.append(
+            "template <class Inputs>\nDEVICE Vector<Epilogue::Result, Epilogue::OUTPUTS> "
+            f"epilogue(const {types.numbers.cuda}* numbers, Inputs input) {{\n{statements}  return {{{results}}};\n}}\n"
+        )
+        return {"Epilogue": "\n".join(text), "Sink": include(self.sink.header)}

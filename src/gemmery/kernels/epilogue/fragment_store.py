@@ -1,0 +1,84 @@
+"""The store for accumulators that lie in quads: see fragment_store.cuh."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmery.kernels.cost import Constants, Features, Terms
+from gemmery.kernels.epilogue.base import Epilogue, Store
+from gemmery.kernels.schema import TensorMap
+from gemmery.kernels.source import Definitions
+from gemmery.kernels.tma import tensor_map
+from gemmery.problem.problem import Problem
+from gemmery.problem.view import WIDEST_ACCESS
+
+ROWS = 16
+
+
+@dataclass(frozen=True)
+class FragmentStore(Store):
+    epilogue: Epilogue
+    tile: tuple[int, int]
+    group_rows: int
+    """The rows of the tile that each four warps hold."""
+    offset: int
+    """Of its buffers in shared memory."""
+    buffers: int
+    """Of each warp. With two, it fills one while the other is stored."""
+    buffer_bytes: int
+
+    @property
+    def piece(self) -> int:
+        """The columns that a warp stores at a time."""
+        return min(64, self.buffer_bytes // ROWS // max(out.dtype.size for out in self.epilogue.outs))
+
+    @property
+    def uses_tma(self) -> bool:
+        """A box must start on 16 bytes."""
+        aligned = all(self.tile[1] * out.dtype.size % WIDEST_ACCESS == 0 for out in self.epilogue.outs)
+        return self.epilogue.tma_columns or (self.epilogue.tma_rows and aligned)
+
+    def registers(self, accumulator_size: int) -> int:
+        """Beside the accumulators, a thread holds a piece of full arguments, wide results and further outputs."""
+        sizes = sum(arg.dtype.size for arg in self.epilogue.args if arg.is_full)
+        held = self.piece * (sizes + self.epilogue.types.results.size - accumulator_size) // 8
+        return held + self.piece // 2 * (len(self.epilogue.outs) - 1)
+
+    def constants(self) -> Definitions:
+        return {
+            "TMA": self.uses_tma,
+            "TRANSPOSED": self.epilogue.tma_columns,
+            "PIECE": self.piece,
+            "OFFSET": self.offset,
+            "BUFFERS": self.buffers,
+            "BUFFER_BYTES": self.buffer_bytes,
+        }
+
+    def tensor_maps(self, problem: Problem) -> list[TensorMap]:
+        if self.epilogue.tma_rows:
+            return [tensor_map(out, -1, (self.piece, ROWS)) for out in problem.outs]
+        return [tensor_map(out, -2, (self.piece, 8)) for out in problem.outs if self.epilogue.tma_columns]
+
+    def features(self) -> dict[str, float]:
+        transposed = self.epilogue.tma_columns
+        remnant = self.uses_tma and not transposed and self.tile[1] % self.piece / self.tile[1]
+        return {"in_pieces": True, "transposed": transposed, "remnant": remnant}
+
+    @staticmethod
+    def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:
+        own = constants.fragment_store
+        byte = np.where(kernels.transposed, own.transposed_byte, own.byte) + own.remnant_byte * kernels.remnant
+        return {"store": elements * byte * kernels.out_size}
+
+    def facts(self) -> Iterator[tuple[str, str]]:
+        by = "TMA" if self.uses_tma else "masked stores"
+        yield "thread map", f"the accumulators' own: each warp buffers pieces of {ROWS} x {self.piece} for {by}"
+
+    def owners(self) -> NDArray[Any]:
+        rows, columns = np.indices(self.tile)
+        return np.asarray(rows // self.group_rows * 128 + rows % 64 // ROWS * 32 + rows % 8 * 4 + columns % 8 // 2)

@@ -1,0 +1,40 @@
+"""What a back end needs to run a call: launches in order, and the size of their scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from gemmery.kernels.schema import Address, Packed
+from gemmery.kernels.source import Source
+from gemmery.problem.arithmetic import round_up
+from gemmery.problem.view import WORKSPACE
+
+_WORKSPACE_ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Launch:
+    source: Source
+    params: Packed
+    blocks: int
+    threads: int
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
+@dataclass
+class LaunchList:
+    in_order: list[Launch] = field(default_factory=list)
+    workspace_bytes: int = 0
+
+    def append(self, launch: Launch) -> None:
+        self.in_order.append(launch)
+
+    def __iter__(self) -> Iterator[Launch]:
+        return iter(self.in_order)
+
+    def reserve(self, size: int) -> Address:
+        address = Address(WORKSPACE, self.workspace_bytes)
+        self.workspace_bytes += round_up(size, _WORKSPACE_ALIGNMENT)
+        return address

@@ -1,0 +1,132 @@
+"""The mma mainloop: mma.sync on the tensor cores of every GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gemmery.kernels.config import Config, Triple
+from gemmery.kernels.cost import Constants, Features
+from gemmery.kernels.layouts import register_type
+from gemmery.kernels.mainloops.assembly import bindings, register_list
+from gemmery.kernels.mainloops.base import REUSE_THAT_REPAYS, legal, tensor_core_elements
+from gemmery.kernels.mainloops.multistage.instructions import MMA_INSTRUCTIONS
+from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
+from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
+from gemmery.kernels.spec import KernelSpec, Parts
+from gemmery.problem.dtypes import HALVES, DType
+from gemmery.problem.problem import Problem
+
+
+@dataclass(frozen=True)
+class MmaSpec(MultistageSpec):
+    name = "mma"
+
+    def register_type(self) -> str:
+        return register_type(self.instruction.operand, True)
+
+    def uses_ldmatrix(self, side: int) -> bool:
+        """It gives four lanes one line of 16 bytes, and transposes only 16-bit elements."""
+        load, in_quads = self.operands[side], self.fragment(side).element(4, 0) == (1, 0)
+        as_is = load.element is self.instruction.operand
+        return in_quads and as_is and (load.element.size <= 2 or (load.element.size == 4 and load.k_major))
+
+    def shared_tile(self, side: int) -> SharedTile:
+        load = self.operands[side]
+        # A plain load of wide elements takes 32 bytes from each of four lines.
+        unit = 32 if load.element.size >= 4 and not self.uses_ldmatrix(side) else 16
+        k_major = load.k_major or load.element.size == 1  # Bytes are transposed on the way in, not by every warp.
+        return SharedTile.swizzled(
+            load.element, k_major, self.tile[side], self.tile[2], self.operands.count(side), unit
+        )
+
+    def thread_copy(self, side: int) -> ThreadCopy:
+        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch)
+
+    def math_cost(self, kernels: Features, constants: Constants) -> tuple[Any, Any]:
+        own = constants.mma
+        rate = np.where(kernels.size == 8, np.where(kernels.depth == 4, own.short_f64_rate, own.f64_rate), own.rate)
+        issue = kernels.math / rate + own.widening * kernels.widened + own.rounding * kernels.rounded
+        return issue, own.shared * kernels.fragment_bytes
+
+    def macros(self) -> dict[str, str]:
+        instruction, operand = self.instruction, self.register_type()
+        d = instruction.c.registers(instruction.accumulator)
+        a, b = (self.fragment(side).registers(instruction.operand) for side in (0, 1))
+        lists = register_list(0, d), register_list(d, a), register_list(d + a, b), register_list(0, d)
+        return {
+            "MMA_NAME": f'"{instruction.name}"',
+            "MMA_OPERANDS": f'"{", ".join(lists)}"',
+            "MMA_OUTPUTS": bindings("d", d, register_type(instruction.accumulator, False), "+"),
+            "MMA_INPUTS": f"{bindings('a', a, operand)}, {bindings('b', b, operand)}",
+            "MMA_ACCUMULATE": '""',
+        }
+
+
+class Mma(Multistage):
+    name = MmaSpec.name
+    rivals_packing = True
+    tiles = (
+        ((128, 256, 128), (2, 4, 1)),
+        ((128, 128, 128), (2, 4, 1)),
+        ((128, 128, 64), (2, 2, 1)),
+        ((128, 64, 128), (2, 2, 1)),
+        ((64, 128, 128), (2, 2, 1)),
+        ((64, 64, 128), (2, 2, 1)),
+        ((32, 64, 128), (2, 2, 1)),
+        ((32, 32, 128), (2, 2, 1)),
+        ((64, 32, 256), (2, 2, 2)),
+        ((32, 32, 512), (1, 2, 4)),
+        ((16, 64, 128), (1, 4, 1)),
+        ((16, 32, 256), (1, 2, 2)),
+        ((16, 32, 512), (1, 2, 4)),
+    )
+
+    def rank(self, problem: Problem) -> int:
+        return 1
+
+    def owns(self, instruction: Triple) -> bool:
+        """One that it lacks too, so that the refusal lists those that it has."""
+        return instruction != (1, 1, 1) and instruction[0] != 64
+
+    def elements(self, problem: Problem) -> tuple[DType, DType] | str:
+        a, b = problem.a.view, problem.bs[0].view
+        if a.dtype in HALVES and problem.reuse_of_b < REUSE_THAT_REPAYS and b.inner_axis == -1:
+            return a.dtype, b.dtype  # fp8 weights stay as they are until they reach registers.
+        return tensor_core_elements(problem)
+
+    def candidates(self, parts: Parts, config: Config) -> Sequence[KernelSpec] | str:
+        element, target = parts.operands.a.element, parts.target
+        accumulator = config.accumulator or parts.operands.accumulator.name
+        wanted = element, accumulator
+        known = [i for i in MMA_INSTRUCTIONS if (i.operand, i.accumulator.name) == wanted and i.since <= target.arch]
+        if not known:
+            return f"{target.name} has no instruction that accumulates {element} in {accumulator}"
+        if not (instructions := [i for i in known if config.instruction in (None, i.shape)]):
+            return f"its instructions for {element} on {target.name} are {', '.join(str(i.shape) for i in known)}"
+
+        def make(tile: Triple, warps: Triple) -> MmaSpec | str:
+            """A smaller instruction may divide a tile that the first does not. In f64 it also saves registers."""
+            specs = legal(
+                spec.refusal() or spec
+                for spec in (
+                    MmaSpec(
+                        **vars(parts),
+                        tile=tile,
+                        warps=warps,
+                        wanted_stages=config.stages,
+                        cluster=(1, 1),
+                        instruction=i,
+                    )
+                    for i in instructions
+                )
+            )
+            if isinstance(specs, str):
+                return specs
+            return next((spec for spec in specs if spec.spare_registers >= 0 or element.size < 8), specs[0])
+
+        shapes = self.shapes(parts, config)
+        return shapes if isinstance(shapes, str) else legal(make(*shape) for shape in shapes)

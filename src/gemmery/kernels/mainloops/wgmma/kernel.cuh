@@ -1,0 +1,67 @@
+// The warp-specialised kernel for Hopper. Warpgroup 0 only loads, and the others only multiply.
+//
+// The math warpgroups either share each tile, or take tiles in turn ("ping-pong"), so that one's
+// epilogue runs while the other has the tensor cores.
+
+#include <Block>
+#include "epilogue/fragment_store.cuh"
+#include "mainloops/wgmma/load.cuh"
+#include "mainloops/wgmma/math.cuh"
+
+DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
+  Scheduler scheduler(params);
+  Mainloop mainloop(math_warp);
+  FragmentStore<Accumulators> store(math_warp, mainloop.warp_row);
+  const u32 group = math_warp / 4;
+  u32 turn_phase = group ^ 1;  // Group 0's first turn is free.
+
+  // In ping-pong, passes over the other group's item and its stages of the ring.
+  auto next = [&](Work& work, bool after_other) {
+    if (Pipeline::PINGPONG && after_other) {
+      if (!scheduler.next(work)) return false;
+      mainloop.ring.skip(stages_for(work));
+    }
+    return scheduler.next(work);
+  };
+
+  Work work = {&params.problem}, following = work;  // So that the compiler sees where a dense problem lies.
+  for (bool more = next(work, group == 1); more; work = following) {
+    prefetch_arguments<Pipeline::TILE_WARPS * WARP>(params, work, ptx::thread() - WARPGROUP);
+    if constexpr (Pipeline::PINGPONG) {
+      ptx::wait(Ring::turn(group), turn_phase);
+      turn_phase ^= 1;
+      ptx::sync_warp();
+    }
+    // Rows outside the matrix are multiplied too. Blocks that skipped them would drift apart along K,
+    // and stop sharing their operands in the L2 cache.
+    Accumulators accumulators;
+    if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) accumulators = {};
+    mainloop.sum(params, work, accumulators, [&] {
+      if (Pipeline::PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
+      more = next(following, true);  // This hides behind the last wgmma.
+    });
+    store.run(params, work, accumulators);
+  }
+  store.finish();
+}
+
+KERNEL(Params) {
+  const u32 warp_index = warp();
+  if (warp_index == 0) Ring::create();
+  if (Pipeline::TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) {
+    ptx::prefetch_map(params.a_maps.first);
+    for (const OperandMaps& maps : params.b_maps) ptx::prefetch_map(maps.first);
+  }
+  ptx::sync_block();
+  if constexpr (CLUSTER > 1) ptx::sync_cluster<false>();
+  if (Scheduling::KNOWS_FIRST_TILE && warp_index == 3) prefetch_first_steps(params);
+  ptx::await_previous_kernel();
+
+  if (warp_index < 4) {
+    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::release_registers<Pipeline::LOAD_REGISTERS>();
+    if (warp_index < Pipeline::LOAD_WARPS) load_tiles(params, warp_index);
+  } else {
+    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::claim_registers<Pipeline::MATH_REGISTERS>();
+    multiply_tiles(params, warp_index - 4);
+  }
+}

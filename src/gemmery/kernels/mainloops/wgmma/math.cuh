@@ -1,0 +1,144 @@
+// The math warps of the wgmma mainloop. A warpgroup sums M_BLOCKS blocks of 64 rows by the tile's
+// whole width, straight from shared memory. Several Bs lie side by side, and act as one wider B.
+
+#include <C>
+#include "mainloops/wgmma/scales.cuh"
+#include "operands/copy.cuh"
+
+struct Accumulators {
+  static constexpr int COLUMNS_PER_SCALE = Pipeline::COLUMNS_PER_SCALE;
+  static constexpr int ROWS = 2 * Pipeline::M_BLOCKS, COLUMNS = Tile::N / 4;
+  using Block = C::Element[Operands::BS * Tile::N / 2];
+  Block blocks[Pipeline::M_BLOCKS];
+
+  static constexpr int row(int r) { return r / 2 * 64 + C::row(0, C::value(r % 2, 0)); }
+  static constexpr int column(int c) { return c / 2 * 8 + C::column(0, C::value(0, c % 2)); }
+  static constexpr int index(int p, int r, int c) {
+    return p * Tile::N / 2 + c / 2 * C::VALUES + C::value(r % 2, c % 2);
+  }
+  DEVICE C::Element& at(int p, int r, int c) { return blocks[r / 2][index(p, r, c)]; }
+};
+
+struct Mainloop {
+  Ring ring;
+  u32 group_row;  // The warpgroup's first row in the tile.
+  u32 warp_row;   // The first of this warp's 16 rows in the first block.
+
+  DEVICE Mainloop(u32 math_warp)
+      : group_row(math_warp % Pipeline::TILE_WARPS / 4 * Pipeline::M_BLOCKS * 64),
+        warp_row(group_row + math_warp % 4 * 16) {}
+
+  // Bits 0-13 hold the address, 16-29 the distance between chunks, and 32-45 that between groups of
+  // 8 lines, all in units of 16 bytes. Bit 62 selects the 128-byte swizzle.
+  template <class Operand> DEVICE u64 describe(u32 mn, u32 k) const {
+    constexpr u32 CHUNK = Operand::K_MAJOR ? 1 : Operand::LINES * Operand::PITCH / 16;
+    const u32 start = (ring.tiles() + Operand::OFFSET + tile_offset<Operand>(mn, 0)) / 16 & 0x3fff | CHUNK << 16;
+    return u64(1) << 62 | u64(8 * Operand::PITCH / 16) << 32 | (start + tile_offset<Operand>(0, k) / 16);
+  }
+
+  // wgmma cannot transpose tf32, so a column-major A goes through registers. A thread's four values are those at
+  // (lane / 4, lane % 4), 8 rows further down, and 4 further along K. Odd lanes start with the latter, on other banks.
+  using Fragments = Vector<Vector<u32, 4>, Tile::K / Pipeline::INSTRUCTION_K>[Pipeline::M_BLOCKS];
+  DEVICE void load(Fragments& fragments) const {
+    const u32 odd = lane() % 2;
+#pragma unroll
+    for (int i = 0; Pipeline::A_IN_REGISTERS && i < Pipeline::M_BLOCKS * Tile::K / 4; ++i) {
+      const int block = i / (Tile::K / 4), k = i % (Tile::K / 4) / 2, half = i % 2;
+      auto value = [&](u32 further) {
+        const u32 offset = tile_offset<A>(warp_row + half * 8 + lane() / 4, lane() % 4 + 4 * further);
+        return ptx::load_shared<u32>(ring.tiles() + A::OFFSET + offset + tile_offset<A>(block * 64, 8 * k));
+      };
+      const u32 first = value(odd), second = value(odd ^ 1);
+      ptx::pin(fragments[block][k][half] = odd ? second : first);
+      ptx::pin(fragments[block][k][half + 2] = odd ? first : second);
+    }
+  }
+
+  template <class Block>
+  DEVICE void multiply(Block& accumulators, const Fragments& a, int block, bool accumulate) const {
+#pragma unroll
+    for (int k = 0; k < Tile::K; k += Pipeline::INSTRUCTION_K) {
+      if constexpr (Pipeline::A_IN_REGISTERS)
+        ptx::wgmma(accumulators, a[block][k / Pipeline::INSTRUCTION_K], describe<B>(0, k), accumulate || k > 0);
+      else ptx::wgmma(accumulators, describe<A>(group_row + block * 64, k), describe<B>(0, k), accumulate || k > 0);
+    }
+  }
+
+  static DEVICE void pin(Accumulators::Block& accumulators) {
+#pragma unroll
+    for (C::Element& sum : accumulators) ptx::pin(sum);
+  }
+
+  // Keeps one step in flight: a stage is released once the next one has been issued. Registers that hold A
+  // allow none, and the other warpgroup fills the gap.
+  template <class Issued> DEVICE void sum_directly(int count, Accumulators& accumulators, Issued issued) {
+    Ring previous;
+    Fragments a;
+    int step = 0;
+#pragma unroll 1
+    do {
+      ring.wait_full();
+      load(a);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int block = 0; block < Pipeline::M_BLOCKS; ++block) multiply(accumulators.blocks[block], a, block, step > 0);
+      ptx::wgmma_commit();
+      ptx::wgmma_wait<!Pipeline::A_IN_REGISTERS>();
+      if (Pipeline::A_IN_REGISTERS) ring.release();
+      else if (step > 0) previous.release();
+      previous = ring;
+      ring.advance();
+    } while (++step < count);
+    issued();
+    ptx::wgmma_wait<0>();
+    if (!Pipeline::A_IN_REGISTERS) previous.release();
+#pragma unroll
+    for (Accumulators::Block& block : accumulators.blocks) pin(block);
+  }
+
+  // While this warpgroup promotes, the other one has the tensor cores.
+  template <class Total> DEVICE void sum_promoted(int count, Total& total) {
+#pragma unroll 1
+    for (int step = 0; step < count; ++step, ring.advance()) {
+      Scales<Total> scales;
+      Fragments a;
+      ring.wait_full();
+      load(a);
+#pragma unroll
+      for (int block = 0; block < Pipeline::M_BLOCKS; ++block) {
+        Accumulators::Block accumulators;
+        ptx::wgmma_fence();
+        multiply(accumulators, a, block, false);
+        ptx::wgmma_commit();
+        if (block == 0) scales = RingScales::read<Total>(ring, warp_row + lane() / 4);
+        ptx::wgmma_wait<0>();
+        pin(accumulators);
+        if (block == Pipeline::M_BLOCKS - 1) ring.release();
+        scales.promote(total, [&](auto promote) {
+#pragma unroll
+          for (int i = 0; i < Operands::BS * 2 * Accumulators::COLUMNS; ++i) {
+            const int p = i / (2 * Accumulators::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Accumulators::COLUMNS;
+            promote(p, r, c, accumulators[Accumulators::index(p, r, c)]);
+          }
+        });
+      }
+    }
+  }
+
+  // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
+  template <class Issued>
+  DEVICE void sum(const Params& params, const Work& work, Accumulators& accumulators, Issued issued) {
+    const Steps steps(work);
+    if constexpr (!Operands::PROMOTED) {
+      sum_directly(steps.count, accumulators, issued);
+    } else {
+      // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
+      const int direct =
+          Operands::BLOCK_SCALED ? 0 : max_of(min_of((params.promote_from - work.k_begin) / Tile::K, steps.count), 1);
+      if constexpr (Operands::BLOCK_SCALED) accumulators = {};
+      else sum_directly(direct, accumulators, [] {});
+      sum_promoted(steps.count - direct, accumulators);
+      issued();
+    }
+  }
+};

@@ -1,0 +1,305 @@
+"""A kernel of the wgmma mainloop: its limits, its resources and its constants."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from gemmery.kernels.config import Config, Triple
+from gemmery.kernels.cost import Constants, Features, Situation, TileCost
+from gemmery.kernels.epilogue import fragment_store
+from gemmery.kernels.epilogue.fragment_store import FragmentStore
+from gemmery.kernels.layouts import accumulator_struct
+from gemmery.kernels.mainloops.wgmma import cost
+from gemmery.kernels.mainloops.wgmma.instructions import ACCUMULATORS, INSTRUCTIONS, MAX_WIDTH, ROWS, Instruction
+from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
+from gemmery.kernels.schema import Struct, TensorMap
+from gemmery.kernels.source import Definitions, Provided, structs
+from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, KernelSpec
+from gemmery.kernels.tma import tensor_map
+from gemmery.problem.problem import MAX_EXTENT, Problem
+from gemmery.problem.view import WIDEST_ACCESS, View
+
+MAX_CLUSTER = 8
+BARRIER_BYTES = 8 * (2 * MAX_STAGES + 2)
+FEW_STAGES = 4
+PLENTY_OF_STAGES = 6
+ROOM_BYTES = 2048
+"""The shared memory that the system takes for two blocks that need none."""
+WORKING_REGISTERS = 32
+"""What a math thread needs beside its accumulators."""
+PREFETCH_BYTES = 48 << 10
+"""What memory delivers to a block between its start and the previous kernel's end."""
+_OPERAND_MAPS = Struct("OperandMaps", first="TensorMap", edge="TensorMap")
+
+
+@dataclass(frozen=True)
+class WgmmaSpec(KernelSpec):
+    pingpong: bool
+
+    header = "mainloops/wgmma/kernel.cuh"
+    is_persistent = True  # Its load warps run ahead into the next item.
+    resident_blocks = 1
+
+    def _faults(self) -> Iterator[str]:
+        (m, n, k), operands = self.tile, self.operands
+        if k % (depth := BANK_ROW // operands.a.element.size) or k > 256:
+            yield f"the tile's K must be a multiple of {depth} for {operands.a.element}, up to 256"
+        if self.warps not in ((4, 1, 1), (8, 1, 1), (12, 1, 1)):
+            yield "math warps come in one to three groups of 4, along the rows: (4,1,1), (8,1,1) or (12,1,1)"
+        if self.pingpong and self.groups != 2:
+            yield "pingpong needs two warpgroups: warps=(8,1,1)"
+        if m % (rows := ROWS * self.tile_groups) or m > 256:
+            yield f"the tile's M must be a multiple of {rows} with these warps, up to 256"
+        if n % (step := self.instruction.wide_step if self.width > 24 else 8) or self.width > MAX_WIDTH:
+            yield f"the tile's N must be a multiple of {step}, up to {MAX_WIDTH // operands.bs}"
+        if operands.bs > 1 and not self._is_k_major(1) and n % 64:
+            yield "several row-major Bs need a tile's N that is a multiple of 64"
+        if self.accumulator_registers + WORKING_REGISTERS > (self._full_registers[1] or MAX_REGISTERS):
+            yield (
+                f"a {m}x{n} tile needs {self.accumulator_registers} registers of accumulators in each thread, "
+                "which is more than a block can hold: use a smaller tile, and a cluster to span more"
+            )
+        if self.width // 2 + WORKING_REGISTERS > REGISTER_FILE // self.threads:
+            yield "an instruction's accumulators must fit the registers at launch: use fewer warps, or a narrower tile"
+        yield from self._cluster_faults(self.cluster)
+        yield from super()._faults()
+
+    def _cluster_faults(self, cluster: tuple[int, int]) -> Iterator[str]:
+        if cluster[0] * cluster[1] > MAX_CLUSTER:
+            yield f"a cluster has {MAX_CLUSTER} blocks at most"
+        for side, sharers in enumerate(reversed(cluster)):
+            if (lines := self.tile[side if self._is_k_major(side) else 2]) % (8 * sharers):
+                yield f"{sharers} blocks cannot each load a multiple of 8 of the {lines} lines that they share"
+
+    def in_cluster(self, cluster: tuple[int, int]) -> WgmmaSpec | str:
+        """Far quicker than making it anew, which a first call would do hundreds of times."""
+        spec = object.__new__(WgmmaSpec)
+        vars(spec).update(vars(self), cluster=cluster, spare_registers=self.spare_registers)
+        return next(self._cluster_faults(cluster), spec)
+
+    @property
+    def config(self) -> Config:
+        return Config(
+            mainloop="wgmma",
+            tile=self.tile,
+            warps=self.warps,
+            instruction=self.instruction_shape,
+            stages=self.stages,
+            cluster=self.cluster,
+            pingpong=self.pingpong,
+        )
+
+    # ---- Warps and instructions
+
+    @property
+    def groups(self) -> int:
+        return self.warps[0] // 4
+
+    @property
+    def tile_groups(self) -> int:
+        """The warpgroups that work on one tile."""
+        return 1 if self.pingpong else self.groups
+
+    @property
+    def m_blocks(self) -> int:
+        return self.tile[0] // (ROWS * self.tile_groups)
+
+    @property
+    def width(self) -> int:
+        return self.tile[1] * self.operands.bs
+
+    @property
+    def instruction(self) -> Instruction:
+        return INSTRUCTIONS[self.operands.a.element, self.operands.b.element]
+
+    @property
+    def instruction_shape(self) -> Triple:
+        return ROWS, self.width, self.instruction.k
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP * (1 + self.groups)
+
+    @property
+    def thread_loads(self) -> bool:
+        return not self.scheduler.has_tensor_maps or self.scheduler.cuts_k
+
+    @property
+    def a_in_registers(self) -> bool:
+        return self.operands.a.element.size == 4 and not self.operands.a.k_major
+
+    # ---- Registers
+
+    @property
+    def accumulator_registers(self) -> int:
+        return (self.m_blocks + self.operands.promoted) * self.width // 2
+
+    @property
+    def leaves_room(self) -> bool:
+        """Whether the reduction's blocks fit beside this one. They can then start early, which saves a microsecond."""
+        few = self.groups == 1 or (self.groups == 2 and self.accumulator_registers <= 64 and not self.epilogue.args)
+        return few and self.shared_bytes + ROOM_BYTES <= self.target.shared_bytes
+
+    @property
+    def _full_registers(self) -> tuple[int, int]:
+        if self.groups == 1:
+            return 0, 0
+        if self.groups == 3:
+            return (80, 144) if self.thread_loads else (32, 160)
+        if self.thread_loads:
+            return 104, 200
+        return (24, 240) if self.accumulator_registers > 192 else (40, 232)
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For each load thread and each math thread, or zeros where nobody gives any up."""
+        return (0, 0) if self.scheduler.leaves_partials and self.leaves_room else self._full_registers
+
+    @cached_property
+    def spare_registers(self) -> int:
+        scales = self.operands.block_scaled * (2 * self.m_blocks + self.width // max(4, self.scale_span))
+        fragments = self.a_in_registers * self.m_blocks * self.tile[2] // 2
+        storing = self.m_blocks * self.width // 2 + self.store.registers(self.operands.accumulator.size)
+        limit = self.registers[1] or min(MAX_REGISTERS, REGISTER_FILE // self.threads // 8 * 8)
+        needed = max(self.accumulator_registers + scales + fragments, storing)
+        return limit - WORKING_REGISTERS - self.scheduler.registers - needed
+
+    # ---- Shared memory: the stages, the store's buffers, the barriers, and each stage's scales
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Short lines make room for block scales."""
+        return fragment_store.ROWS * BANK_ROW // (2 if self.operands.block_scaled else 1)
+
+    @cached_property
+    def store(self) -> FragmentStore:
+        buffers = 2 if self.stages <= self._stages_beside(2) else 1
+        offset = self.stages * self.stage_bytes
+        return FragmentStore(self.epilogue, self.tile[:2], ROWS * self.m_blocks, offset, buffers, self.buffer_bytes)
+
+    @property
+    def barriers_offset(self) -> int:
+        return self.store.offset + self.warps[0] * self.store.buffers * self.buffer_bytes
+
+    @property
+    def scale_span(self) -> int:
+        """How many columns are sure to share one of B's block scales."""
+        return math.gcd(self.tile[1], self.operands.b.grain)
+
+    @cached_property
+    def scale_bytes(self) -> int:
+        """Of one stage."""
+        return self.operands.block_scaled * 4 * (self.tile[0] + self.width // self.scale_span)
+
+    def _stages_beside(self, buffers: int, room: int = 0) -> int:
+        taken = self.warps[0] * buffers * self.buffer_bytes + BARRIER_BYTES + room
+        return (self.target.shared_bytes - taken) // (self.stage_bytes + self.scale_bytes)
+
+    @cached_property
+    def stages(self) -> int:
+        """Where they are few, one more is worth the second buffer. In ping-pong it measured no faster."""
+        if (count := self._stages_beside(2, ROOM_BYTES)) < PLENTY_OF_STAGES:
+            count = self._stages_beside(2)
+        if count <= FEW_STAGES and not self.pingpong:
+            count = self._stages_beside(1)
+        return self.wanted_stages or max(3, min(MAX_STAGES, count))
+
+    @cached_property
+    def shared_bytes(self) -> int:
+        return self.barriers_offset + BARRIER_BYTES + self.stages * self.scale_bytes
+
+    def _is_k_major(self, side: int) -> bool:
+        """A tf32 A can be transposed on its way through registers."""
+        return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.a_in_registers))
+
+    def shared_tile(self, side: int) -> SharedTile:
+        element, count = self.operands[side].element, self.operands.count(side)
+        return SharedTile(element, self._is_k_major(side), self.tile[side], self.tile[2], count)
+
+    def thread_copy(self, side: int) -> ThreadCopy:
+        load = self.operands[side]
+        load = load if self.thread_loads else replace(load, vector=1)  # Unused, and it must not cost a compile.
+        return ThreadCopy.of(load, self.shared_tile(side), self.target.arch, self.operands.tf32)
+
+    # ---- Cost
+
+    def tile_features(self) -> dict[str, float]:
+        b_line = self.tile[1] * self.operands.b.element.size
+        return super().tile_features() | {
+            "width": self.width,
+            "instructions": self.tile[0] // ROWS * self.tile[2] // self.instruction.k,
+            "lone": self.tile_groups == 1,
+            "pingpong": self.pingpong,
+            "a_in_registers": self.a_in_registers,
+            "b_alignment": BANK_ROW if self._is_k_major(1) else math.gcd(BANK_ROW, b_line),
+            "crowds": not self.leaves_room,
+            "copies": 0 if self.scheduler.has_tensor_maps else self.copy_accesses(),
+        }
+
+    def tile_cost(self, kernels: Features, situation: Situation, constants: Constants) -> TileCost:
+        return cost.tile_cost(kernels, situation, constants, self.epilogue)
+
+    # ---- Source and launch
+
+    def provided(self) -> Provided:
+        pipeline: Definitions = {
+            "STAGES": self.stages,
+            "STAGE_BYTES": self.stage_bytes,
+            "INSTRUCTION_K": self.instruction.k,
+            "M_BLOCKS": self.m_blocks,
+            "A_IN_REGISTERS": self.a_in_registers,
+            "PINGPONG": self.pingpong,
+            "TILE_WARPS": 4 * self.tile_groups,
+            "TMA_LOADS": self.scheduler.has_tensor_maps,
+            "THREAD_LOADS": self.thread_loads,
+            "LOAD_WARPS": 4 if self.thread_loads or self.operands.block_scaled else 2,
+            "LOAD_REGISTERS": self.registers[0],
+            "MATH_REGISTERS": self.registers[1],
+            "BARRIERS_OFFSET": self.barriers_offset,
+            "SCALES_OFFSET": self.barriers_offset + BARRIER_BYTES,
+            "SCALE_BYTES": self.scale_bytes,
+            "SCALE_SPAN": self.scale_span,
+            "COLUMNS_PER_SCALE": self.operands.columns_per_scale(self.tile[1], self.tile[1] // 4),
+        }
+        return structs(Pipeline=pipeline) | {"C": accumulator_struct(ACCUMULATORS, self.operands.accumulator)}
+
+    def macros(self) -> dict[str, str]:
+        return self.instruction.macros(self.width, (self._is_k_major(0), self._is_k_major(1)), self.a_in_registers)
+
+    @property
+    def k_alignment(self) -> int:
+        """A tensor map's inner coordinate must be aligned too."""
+        along_k = self.scheduler.cuts_k and (self.operands.a.k_major or self.operands.b.k_major)
+        return max(super().k_alignment, WIDEST_ACCESS // self.operands.a.element.size * along_k)
+
+    def prefetch(self, rows: int, wanted: int | None) -> int | None:
+        """It pays where each tile of B has few readers. Where it has many, their requests only delay the real ones."""
+        if not self.scheduler.knows_first_tile:
+            return None
+        few_readers = rows <= self.cluster_tile[0]
+        return few_readers * (PREFETCH_BYTES // self.tile_bytes[1]) if wanted is None else min(wanted, MAX_EXTENT)
+
+    def map_fields(self) -> dict[str, Any]:
+        outs = len(self.epilogue.outs)
+        return {"a_maps": _OPERAND_MAPS, "b_maps": (_OPERAND_MAPS, self.operands.bs), "out_map": ("TensorMap", outs)}
+
+    def map_values(self, problem: Problem) -> dict[str, Any]:
+        maps: dict[str, Any] = {"out_map": self.store.tensor_maps(problem)}
+        if self.scheduler.has_tensor_maps and problem.reads_operands and problem.k:
+            maps["a_maps"] = self._operand_maps(0, problem.a.view, not self.scheduler.cuts_rows)
+            maps["b_maps"] = [self._operand_maps(1, b.view, True) for b in problem.bs]
+        return maps
+
+    def _operand_maps(self, side: int, view: View, trimmed: bool) -> dict[str, TensorMap]:
+        """See `Fetcher` in load.cuh."""
+        tile, sharers, rows = self.shared_tile(side), self.cluster[1 - side], view.shape[-2]
+        lines = (tile.extent if tile.k_major else tile.depth) // sharers
+        boxes = {"first": lines}
+        if tile.k_major and trimmed and rows % lines:
+            boxes["edge" if rows > lines else "first"] = rows % lines
+        inner = -1 if tile.k_major else -2
+        return {name: tensor_map(view, inner, (tile.line, count), self.operands.tf32) for name, count in boxes.items()}

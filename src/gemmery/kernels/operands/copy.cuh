@@ -1,0 +1,102 @@
+// Copies one K step of an operand from global to shared memory with ordinary threads.
+//
+// It takes any strides and alignment, converts and maps elements on the way, and writes zeros
+// outside the bounds. `Operand` is a generated struct: see copy.py. An operand's matrix
+// has a row for each M or N, and a column for each K. A run of VECTOR elements is all inside the
+// bounds or all outside.
+
+#include "work.cuh"
+
+// The place of element (mn, k) in an operand's tile. A tile is a run of chunks, each LINES lines of
+// LINE elements. The swizzle is TMA's: it spreads a column of lines over all banks.
+template <class Operand> DEVICE u32 tile_offset(u32 mn, u32 k) {
+  const u32 line = Operand::K_MAJOR ? mn : k, along = Operand::K_MAJOR ? k : mn;
+  const u32 swizzle = line * Operand::PITCH / 128 % Operand::SWIZZLE_PERIOD * Operand::SWIZZLE_UNIT;
+  const u32 within = along % Operand::LINE * u32(sizeof(typename Operand::Element));
+  return (along / Operand::LINE * Operand::LINES + line) * Operand::PITCH + (within ^ swizzle);
+}
+
+template <class Operand, int COPIERS> struct Copier {
+  using Source = typename Operand::Source;
+  using Element = typename Operand::Element;
+  // "Inner" is the axis along which the source is contiguous. LANES threads stand side by side on it.
+  static constexpr bool INNER_IS_K = Operand::SOURCE_K_MAJOR;
+  static constexpr int VECTOR = Operand::VECTOR, LANES = Operand::LANES, PASS = COPIERS / LANES;
+  static constexpr int INNER = INNER_IS_K ? Tile::K : Operand::EXTENT, OUTER = INNER_IS_K ? Operand::EXTENT : Tile::K;
+  static constexpr int ACROSS = INNER / (VECTOR * LANES), ACCESSES = ACROSS * ceil_div(OUTER, PASS);
+  static constexpr int IN_FLIGHT = min_of<int>(
+      16, (sizeof(Source) > 2 ? 32 : 128) / (sizeof(Source) * VECTOR));  // Plain loads before the first is used.
+  using Run = Vector<Source, VECTOR>;
+
+  u64 address;
+  i64 inner_stride, outer_stride;
+  int inner, outer, mn_count;
+
+  Copier() = default;
+  DEVICE Copier(const Matrix& matrix, const Batch& batch, int mn, int mn_end) {
+    const i64 along = INNER_IS_K ? matrix.column_stride : matrix.row_stride;
+    inner_stride = Operand::CONTIGUOUS ? sizeof(Source) : along;
+    outer_stride = INNER_IS_K ? matrix.row_stride : matrix.column_stride;
+    inner = ptx::thread() % LANES * VECTOR;
+    outer = ptx::thread() % COPIERS / LANES;
+    mn_count = mn_end - mn;
+    address = address_of(matrix, batch, mn, 0) + inner * inner_stride + outer * outer_stride;
+  }
+
+  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on, and then zeros.
+  DEVICE void copy(const typename Operand::Number* numbers, u32 tile, int part, int k, int k_count) const {
+    const int inner_left = (INNER_IS_K ? k_count : mn_count) - inner,
+              outer_left = (INNER_IS_K ? mn_count : k_count) - outer;
+    u64 line = address + k * (INNER_IS_K ? inner_stride : outer_stride);
+    auto along = [](int i) { return i % ACROSS * LANES * VECTOR; };
+    auto down = [](int i) { return i / ACROSS * PASS; };
+    auto exists = [&](int i) { return i < ACCESSES && (down(i) + PASS <= OUTER || outer + down(i) < OUTER); };
+    auto valid = [&](int i) { return down(i) < outer_left && along(i) < inner_left; };
+    auto source = [&](int i) {  // Called for each i in turn. A running address needs fewer registers.
+      if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
+      return line + along(i) * inner_stride;
+    };
+    auto target = [&](int i, int element) {
+      const u32 x = inner + along(i) + element, y = outer + down(i);
+      return tile + tile_offset<Operand>(part * Operand::EXTENT + (INNER_IS_K ? y : x), INNER_IS_K ? x : y);
+    };
+
+    if constexpr (Operand::ASYNC) {
+#pragma unroll
+      for (int i = 0; i < ACCESSES; ++i)
+        if (exists(i)) ptx::copy_async<sizeof(Run)>(target(i, 0), source(i), valid(i));
+    } else {
+#pragma unroll
+      for (int first = 0; first < ACCESSES; first += IN_FLIGHT) {
+        Bits<Run> loaded[IN_FLIGHT] = {};
+#pragma unroll
+        for (int i = first; i < first + IN_FLIGHT; ++i) {
+          const u64 from = source(i);
+          if (exists(i) && valid(i)) loaded[i - first] = ptx::load_global<Bits<Run>>(from);
+        }
+#pragma unroll
+        for (int i = first; i < first + IN_FLIGHT; ++i) {
+          if (!exists(i)) continue;
+          const Vector<Element, VECTOR> elements = transform(numbers, bit_cast<Run>(loaded[i - first]), valid(i));
+          if constexpr (INNER_IS_K == Operand::K_MAJOR) {
+            ptx::store_shared(target(i, 0), elements);
+          } else {
+#pragma unroll
+            for (int e = 0; e < VECTOR; ++e) ptx::store_shared(target(i, e), elements[e]);
+          }
+        }
+      }
+    }
+  }
+
+  static DEVICE Vector<Element, VECTOR> transform(const typename Operand::Number* numbers, Run run, bool valid) {
+    if constexpr (Operand::MAPPED) {
+#pragma unroll
+      for (int e = 0; e < VECTOR; ++e)
+        if (valid) run[e] = convert<Source>(Operand::map(numbers, convert<typename Operand::Compute>(run[e])));
+    }
+    if constexpr (SAME<Source, Element>) return run;
+    else if constexpr (IS_INTEGER<Source>) return convert_all<Element>(run);
+    else return convert_all<Element>(convert_all<float>(run));
+  }
+};

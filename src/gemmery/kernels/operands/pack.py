@@ -1,0 +1,117 @@
+"""The packing kernel's source and launch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from gemmery.kernels.functions import Functions
+from gemmery.kernels.launch import Launch
+from gemmery.kernels.operands.copy import operand_struct
+from gemmery.kernels.operands.loads import Load
+from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
+from gemmery.kernels.parameters import grid_struct, grid_values, matrix_values, problem_struct
+from gemmery.kernels.schedulers.rectangular import helper_definitions
+from gemmery.kernels.schema import Struct
+from gemmery.kernels.source import Source, define_struct, include
+from gemmery.problem.arithmetic import ceil_div, round_up
+from gemmery.problem.dtypes import F32, DType
+from gemmery.problem.problem import Operand, Problem
+from gemmery.problem.view import WIDEST_ACCESS, WORKSPACE, View
+
+THREADS = 256
+
+
+class Writer(NamedTuple):
+    """What the packing kernel makes of each run of elements. write.cuh is the plain one."""
+
+    header: str
+    reads: DType
+    writes: DType
+    vector: int
+    planes: int = 1
+    """How many matrices it writes, end to end along K. Several are each padded with zeros to whole runs."""
+    constants: tuple[tuple[str, int], ...] = ()
+
+    @staticmethod
+    def plain(element: DType) -> Writer:
+        return Writer("operands/write.cuh", element, element, WIDEST_ACCESS // element.size)
+
+
+@dataclass(frozen=True)
+class Pack:
+    source: Operand
+    target: View
+    """In the workspace, at an offset that is yet to be chosen."""
+    writer: Writer
+
+    @staticmethod
+    def of(operand: Operand, writer: Writer, inner: int) -> Pack:
+        """Lines start on 128 bytes, or 16 if they are short. A batch axis that the source broadcasts stays so."""
+        (*batch, rows, k), element = operand.view.shape, writer.writes
+        k = writer.planes * round_up(k, writer.vector) if writer.planes > 1 else k
+        along, lines = (k, rows) if inner == -1 else (rows, k)
+        pitch = round_up(along * element.size, BANK_ROW if along * element.size > 4 * BANK_ROW else 16) // element.size
+        strides, size = [pitch, 1] if inner == -1 else [1, pitch], pitch * lines
+        for extent, stride in zip(reversed(batch), reversed(operand.view.strides[:-2]), strict=True):
+            strides.insert(0, size if stride else 0)
+            size *= extent if stride else 1
+        return Pack(operand, View(WORKSPACE, element, (*batch, rows, k), tuple(strides)), writer)
+
+    @property
+    def bytes(self) -> int:
+        return round_up(self.target.extent()[1], BANK_ROW)
+
+    @property
+    def traffic(self) -> int:
+        """The bytes that it reads and writes for each element of the target."""
+        return self.source.view.dtype.size // self.writer.planes + self.target.dtype.size
+
+
+def _tile(load: Load, k_major: bool) -> SharedTile:
+    if load.k_major != k_major:
+        side = 128 if load.element.size == 1 else 64
+        return SharedTile.padded(load.element, k_major, side, side)
+    lines, along = 16, 256 if load.element.size > 1 else 512
+    return SharedTile.padded(load.element, k_major, *((lines, along) if k_major else (along, lines)))
+
+
+@lru_cache(maxsize=256)
+def _source(
+    load: Load, tile: SharedTile, writer: Writer, batch_rank: int, number: DType, numbers: int, arch: int
+) -> Source:
+    functions = Functions()
+    constants = {"VECTOR": writer.vector, "PLANES": writer.planes, **dict(writer.constants)}
+    provided = helper_definitions(THREADS, batch_rank, (tile.extent, tile.depth, tile.depth)) | {
+        "A": operand_struct("A", load, tile, ThreadCopy.of(load, tile, arch), functions, number),
+        "Functions": functions.ops(),
+        "Writing": define_struct("Writer", constants),
+        "Writer": "#include <Writing>\n" + include(writer.header),
+    }
+    params = Struct(
+        "Params",
+        problem=problem_struct(batch_rank, 1, 0),
+        grid=grid_struct(batch_rank),
+        plane_stride="i64",
+        numbers=(number.cuda, numbers),
+    )
+    return Source.assemble("gemmery_pack", "operands/pack.cuh", params, provided)
+
+
+def pack_launch(pack: Pack, problem: Problem, arch: int) -> Launch:
+    source_view, target = pack.source.view, pack.target
+    load = replace(Load.of([pack.source], pack.writer.reads), grain=0, scale=F32)
+    tile = _tile(load, target.inner_axis == -1)
+    *batch, rows, k = source_view.shape
+    batch = [extent if stride else 1 for extent, stride in zip(batch, target.strides, strict=False)]
+    source = _source(load, tile, pack.writer, len(batch), problem.compute, problem.numbers, arch)
+    # The planes' padding along K must be written too, as zeros.
+    width = target.shape[-1] // pack.writer.planes
+    grid = grid_values(ceil_div(rows, tile.extent), ceil_div(width, tile.depth), 1, batch)
+    values = {
+        "problem": {"a": matrix_values(source_view), "b": [matrix_values(target)], "m": rows, "n": width, "k": k},
+        "grid": grid,
+        "plane_stride": width * target.strides[-1] * target.dtype.size,
+    }
+    return Launch(source, source.params.pack(values), grid["tiles"], THREADS, tile.bytes)

@@ -1,0 +1,22 @@
+// Fills a pipeline stage with one K step of A and of each B, using COPIERS ordinary threads.
+
+#include <Operands>
+#include <A>
+#include <B>
+#include "operands/copy.cuh"
+
+template <int COPIERS> struct StageCopier {
+  Copier<A, COPIERS> a;
+  Copier<B, COPIERS> b[Operands::BS];
+
+  DEVICE StageCopier(const Work& work) : a(work.problem->a, work.batch, work.m, work.m_end) {
+#pragma unroll
+    for (int p = 0; p < Operands::BS; ++p) b[p] = {work.problem->b[p], work.batch, work.n, work.problem->n};
+  }
+
+  DEVICE void copy(const Params& params, u32 stage, int k, int k_count) const {
+    a.copy(params.numbers, stage + A::OFFSET, 0, k, k_count);
+#pragma unroll
+    for (int p = 0; p < Operands::BS; ++p) b[p].copy(params.numbers, stage + B::OFFSET, p, k, k_count);
+  }
+};

@@ -1,0 +1,108 @@
+"""What a scheduler's Python must supply. work.cuh has the contract of its device code."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from gemmery.kernels.config import Config
+from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms
+from gemmery.kernels.launch import Launch, LaunchList
+from gemmery.kernels.parameters import grid_values, problem_values
+from gemmery.kernels.schedulers.cut import Cut
+from gemmery.kernels.schedulers.rectangular import Tiling
+from gemmery.kernels.source import Definitions
+from gemmery.problem.problem import Problem
+
+if TYPE_CHECKING:
+    from gemmery.kernels.spec import KernelSpec
+
+
+class Assignment(NamedTuple):
+    """What one launch must compute."""
+
+    problem: Problem
+    config: Config
+    """The run-time fields, all settled."""
+    promote_from: int = 0
+    """Before this K, products are so small that they need no promotion."""
+    members: Sequence[tuple[int, Problem]] = ()
+    """In a group: the members of this launch, each with its index."""
+    group_size: int = 1
+
+
+class Work(NamedTuple):
+    """A scheduler's share of a launch."""
+
+    values: dict[str, Any]
+    """Of `Params`."""
+    items: int
+    """At most so many, for all clusters together."""
+    waves: int | None = None
+    """How many waves of blocks should share the items. None gives each item a block, which the hardware balances."""
+    then: Launch | None = None
+
+
+@dataclass(frozen=True)
+class Scheduler(ABC):
+    """Other parts read the capabilities below, and never the name."""
+
+    tiling: Tiling
+
+    name: ClassVar[str]
+    """Of its header too."""
+    fields: ClassVar[Mapping[str, Any]] = {}
+    """What it adds to `Params`."""
+    options: ClassVar[frozenset[str]] = frozenset()
+    """Which of prefetch, split_k, scheduler and sort_by_k it obeys."""
+    registers: ClassVar[int] = 0
+    """What it takes beyond the simplest scheduler."""
+    cuts_rows: ClassVar[bool] = False
+    """Whether a tile may start at any row, and end before the matrix does."""
+    cuts_k: ClassVar[bool] = False
+    """Whether K starts and ends anywhere."""
+    has_tensor_maps: ClassVar[bool] = True
+    """False where the problems are too many for each to have its own."""
+    knows_first_tile: ClassVar[bool] = False
+    """Whether it finds that tile without reading memory, and so before the previous kernel ends."""
+    leaves_partials: ClassVar[bool] = False
+    """Whether it splits tiles along K, for a reduction that follows."""
+
+    def constants(self) -> Definitions:
+        return {
+            "CUTS_ROWS": self.cuts_rows,
+            "KNOWS_FIRST_TILE": self.knows_first_tile,
+            "LEAVES_PARTIALS": self.leaves_partials,
+        }
+
+    def estimated_grid(self, kernels: Features, shape: Shape) -> tuple[Any, Any]:
+        return self.tiling.grid(shape.m, shape.n, kernels.m * kernels.cluster_m, kernels.n * kernels.cluster_n)
+
+    def cuts(self, kernels: Features, tiles: Any, steps: Any, wanted: int | None) -> tuple[Any, Any]:
+        """The counts of parts of K that are worth estimating, along the second axis, and which are allowed."""
+        return np.ones_like(tiles), True
+
+    def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
+        """What it adds to a call."""
+        return {}
+
+    def settle(self, spec: KernelSpec, members: Sequence[tuple[int, Problem]], asked: Config) -> dict[str, Any]:
+        """Values for those fields of a Config that only it knows."""
+        return {}
+
+    @abstractmethod
+    def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
+        """It may reserve workspace, and add launches that must come first."""
+
+
+def batch_work(spec: KernelSpec, assignment: Assignment, batch: Sequence[int]) -> Work:
+    """The tiles of a batch of equal matrices."""
+    problem, config = assignment.problem, assignment.config
+    assert config.band
+    grid = grid_values(*spec.grid(problem.m, problem.n), config.band, batch)
+    values = {"problem": problem_values(problem), "grid": grid, "promote_from": assignment.promote_from}
+    return Work(values | {"prefetch": config.prefetch}, grid["tiles"])

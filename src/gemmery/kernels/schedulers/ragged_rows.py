@@ -1,0 +1,28 @@
+"""Groups of rows, each with its own B."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from gemmery.kernels.cost import Features, Shape
+from gemmery.kernels.launch import LaunchList
+from gemmery.kernels.schedulers.base import Assignment, Scheduler, Work, batch_work
+from gemmery.kernels.schedulers.ends import ENDS, SEARCHING_WAVES, ends_values
+from gemmery.kernels.spec import KernelSpec
+
+
+class RaggedRows(Scheduler):
+    name = "ragged_rows"
+    fields: ClassVar[Mapping[str, Any]] = {"ends": ENDS}
+    cuts_rows = True
+
+    def estimated_grid(self, kernels: Features, shape: Shape) -> tuple[Any, Any]:
+        """A group's size is a guess, so its last tile counts as half empty."""
+        down = np.maximum(1, shape.m / (kernels.m * kernels.cluster_m) + 0.5)
+        return down, super().estimated_grid(kernels, shape)[1]
+
+    def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
+        problem, as_one = assignment.problem, batch_work(spec, assignment, (1,))
+        items = as_one.items + problem.matrices * spec.tiles(1, problem.n)
+        return Work(as_one.values | {"ends": ends_values(problem)}, items, SEARCHING_WAVES)

@@ -1,0 +1,39 @@
+"""The tiling that covers the whole matrix, which the kernels that multiply nothing use too."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gemmery.kernels.config import Triple
+from gemmery.kernels.source import Definitions, Provided, include, structs
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Lays the tiles that must be computed out as a grid, which any scheduler can then walk."""
+
+    header = "schedulers/rectangular.cuh"
+    suffix = ""
+    """Of a kernel's name."""
+
+    def grid(self, m: Any, n: Any, tile_m: Any, tile_n: Any) -> tuple[Any, Any]:
+        """Its rows and columns, from numbers or arrays of them."""
+        return np.ceil(m / tile_m), np.ceil(n / tile_n)
+
+
+def tile_constants(tile: Triple, cluster: tuple[int, int]) -> Definitions:
+    return dict(zip(("M", "N", "K", "CLUSTER_M", "CLUSTER_N"), tile + cluster, strict=True))
+
+
+def helper_definitions(
+    threads: int, batch_rank: int, tile: Triple = (1, 1, 1), tiling: Tiling | None = None
+) -> Provided:
+    """What order.cuh needs, in a kernel whose blocks each take one tile."""
+    return {"Tiling": include((tiling or Tiling()).header)} | structs(
+        Block={"THREADS": threads, "RESIDENT": 4},
+        Tile=tile_constants(tile, (1, 1)),
+        Scheduling={"BATCH_RANK": batch_rank, "K_ALIGNMENT": 1},
+    )

@@ -1,0 +1,110 @@
+"""Structs that kernels take as parameters. One description gives the C++ and the packed bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from gemmery.problem.arithmetic import round_up
+from gemmery.problem.dtypes import DType
+
+_SCALARS = {"int": "i", "u32": "I", "i64": "q", "u64": "Q", "float": "f", "double": "d"}
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+
+
+class Address(NamedTuple):
+    """So many bytes into one of the call's buffers."""
+
+    buffer: int
+    offset: int = 0
+
+
+class TensorMap(NamedTuple):
+    """What the driver needs to encode a tensor map. Axes go from the innermost outwards."""
+
+    address: Address
+    dtype: DType
+    extents: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for every axis but the first."""
+    box: tuple[int, ...]
+    swizzle: int
+    """The width of the swizzle in bytes, or 0."""
+    rounds_to_tf32: bool = False
+
+
+@dataclass
+class Packed:
+    """Bytes, with the places, as byte offsets, that wait for a call's addresses."""
+
+    data: bytearray
+    addresses: list[tuple[int, Address]] = field(default_factory=list)
+    maps: list[tuple[int, TensorMap]] = field(default_factory=list)
+
+    def put(self, at: int, other: Packed) -> None:
+        """Overwrites, or appends."""
+        self.data[at : at + len(other.data)] = other.data
+        self.addresses += [(at + place, address) for place, address in other.addresses]
+
+
+class Struct:
+    """A field's type is a scalar's name, "TensorMap" or a Struct. (type, n) is an array, left out if n is 0."""
+
+    def __init__(self, name: str, /, **fields: str | Struct | tuple[str | Struct, int]) -> None:
+        self.name, self.size, self.alignment = name, 0, 1
+        self.fields: dict[str, tuple[str | Struct, int | None, int]] = {}
+        for key, declared in fields.items():
+            kind, count = declared if isinstance(declared, tuple) else (declared, None)
+            if count != 0:
+                size, alignment = _measure(kind)
+                offset = round_up(self.size, alignment)
+                self.fields[key] = kind, count, offset
+                self.size, self.alignment = offset + size * (count or 1), max(self.alignment, alignment)
+        self.size = round_up(self.size, self.alignment)
+
+    def declarations(self) -> list[str]:
+        """Of this struct, after those that it uses."""
+        inner, lines = [], []
+        for key, (kind, count, _) in self.fields.items():
+            inner += kind.declarations() if isinstance(kind, Struct) else []
+            lines.append(f"  {kind.name if isinstance(kind, Struct) else kind} {key}{f'[{count}]' if count else ''};\n")
+        own = f"struct {self.name} {{\n{''.join(lines)}}};\n"
+        own += f'static_assert(sizeof({self.name}) == {self.size}, "packed by the host");\n'
+        return list(dict.fromkeys([*inner, own]))
+
+    def pack(self, values: Mapping[str, Any]) -> Packed:
+        """Fields without a value, or with None, are zero. An array may be given as Packed."""
+        packed = Packed(bytearray(self.size))
+        self._write(packed, 0, values)
+        return packed
+
+    def _write(self, packed: Packed, base: int, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            kind, count, offset = self.fields[key]
+            size, _ = _measure(kind)
+            if isinstance(value, Packed):
+                packed.put(base + offset, value)
+                continue
+            for index, item in enumerate(value if count else [value]):
+                at = base + offset + index * size
+                if isinstance(item, Address):
+                    packed.addresses.append((at, item))
+                elif isinstance(item, TensorMap):
+                    packed.maps.append((at, item))
+                elif item is None:
+                    continue
+                elif isinstance(kind, Struct):
+                    kind._write(packed, at, item)
+                else:
+                    struct.pack_into(_SCALARS[kind], packed.data, at, item)
+
+
+def _measure(kind: str | Struct) -> tuple[int, int]:
+    """Size and alignment."""
+    if isinstance(kind, Struct):
+        return kind.size, kind.alignment
+    if kind == "TensorMap":
+        return _MAP_BYTES, _MAP_ALIGNMENT
+    return (struct.calcsize(_SCALARS[kind]),) * 2

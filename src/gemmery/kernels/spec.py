@@ -1,0 +1,220 @@
+"""A kernel, fully described. One KernelSpec is what is costed, compiled and explained."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from gemmery.kernels.config import Config, Triple
+from gemmery.kernels.cost import Constants, Features, Situation, TileCost
+from gemmery.kernels.epilogue.base import Epilogue, Store
+from gemmery.kernels.operands.loads import Operands
+from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
+from gemmery.kernels.schedulers.base import Scheduler
+from gemmery.kernels.schedulers.order import DEFAULT_BAND
+from gemmery.kernels.source import Definitions, Provided
+from gemmery.kernels.target import Target
+from gemmery.problem.arithmetic import round_up
+from gemmery.problem.problem import SCALE_BLOCK, Problem
+
+REGISTER_FILE = 65536
+MAX_REGISTERS = 255
+MAX_STAGES = 16
+WARPGROUP = 128
+
+
+@dataclass(frozen=True)
+class Parts:
+    """All of a kernel but its mainloop. Sizes, strides and addresses are not part of it."""
+
+    operands: Operands
+    scheduler: Scheduler
+    epilogue: Epilogue
+    target: Target
+
+
+@dataclass(frozen=True)
+class KernelSpec(Parts, ABC):
+    """Each mainloop has a subclass. A spec can be made that no GPU could run, and `refusal` then says why."""
+
+    tile: Triple
+    warps: Triple
+    wanted_stages: int | None
+    cluster: tuple[int, int]
+
+    def refusal(self) -> str | None:
+        return next(self._faults(), None)
+
+    def _faults(self) -> Iterator[str]:
+        """Each check may rely on those before it. A mainloop makes its own first."""
+        if self.stages > MAX_STAGES:
+            yield f"stages may be {MAX_STAGES} at most"
+        if self.shared_bytes > self.target.shared_bytes:
+            yield (
+                f"{self.stages} stages of this tile need {self.shared_bytes:,} bytes of shared memory, "
+                f"and a block on {self.target.name} has {self.target.shared_bytes:,}"
+            )
+        if self.operands.promoted and SCALE_BLOCK % self.tile[2]:
+            yield f"accumulators are promoted every K step, so the tile's K must divide {SCALE_BLOCK}"
+
+    # ---- Resources
+
+    @property
+    @abstractmethod
+    def config(self) -> Config:
+        """The fields that describe this kernel, in its own orientation."""
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def stages(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def shared_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def resident_blocks(self) -> int:
+        """How many blocks a multiprocessor runs at once."""
+
+    @property
+    @abstractmethod
+    def accumulator_registers(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def spare_registers(self) -> int:
+        """An estimate, with the scheduler's taken off. Below 0 the compiler is likely to spill."""
+
+    @property
+    @abstractmethod
+    def store(self) -> Store:
+        """The one that suits the layout of its accumulators."""
+
+    @abstractmethod
+    def shared_tile(self, side: int) -> SharedTile:
+        """Of A (0) or of the Bs (1)."""
+
+    @abstractmethod
+    def thread_copy(self, side: int) -> ThreadCopy: ...
+
+    @cached_property
+    def tile_bytes(self) -> tuple[int, int]:
+        a, b = (round_up(self.shared_tile(side).bytes, BANK_ROW) for side in (0, 1))
+        return a, b
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(self.tile_bytes)
+
+    @property
+    def order_of_additions(self) -> tuple[int, int]:
+        """Kernels of one mainloop give equal bits if they agree in this."""
+        return self.warps[2], self.tile[2] if self.operands.promoted or self.warps[2] > 1 else 0
+
+    # ---- Launching
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether a block gains from staying for many work items."""
+        return False
+
+    def prefetch(self, rows: int, wanted: int | None) -> int | None:
+        """The Config's field, for a product of so many rows. None where it does not apply."""
+        return None
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1]
+
+    @property
+    def cluster_tile(self) -> tuple[int, int]:
+        return self.tile[0] * self.cluster[0], self.tile[1] * self.cluster[1]
+
+    @property
+    def band(self) -> int:
+        """Tall enough that the tiles which run together form a square, and so share the most."""
+        rows, columns = self.cluster_tile
+        return DEFAULT_BAND if rows >= columns else 2 * DEFAULT_BAND
+
+    @property
+    def resident_clusters(self) -> int:
+        """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
+        usable = self.target.sms if self.cluster_size <= 2 else self.target.sms * 10 // 11
+        return max(1, usable * self.resident_blocks // self.cluster_size)
+
+    def grid(self, m: int, n: int) -> tuple[int, int]:
+        """The clusters' tiles down and across one matrix."""
+        down, across = self.scheduler.tiling.grid(m, n, *self.cluster_tile)
+        return int(down), int(across)
+
+    def tiles(self, m: int, n: int) -> int:
+        down, across = self.grid(m, n)
+        return down * across
+
+    # ---- Cost
+
+    def tile_features(self) -> dict[str, float]:
+        """What the parts' estimates read, but for the cluster. A mainloop adds its own."""
+        return {
+            **dict(zip(("m", "n", "k"), self.tile, strict=True)),
+            **dict(zip(("a_bytes", "b_bytes"), self.tile_bytes, strict=True)),
+            "stages": self.stages,
+            "resident": self.resident_blocks,
+            **self.store.features(),
+        }
+
+    def cluster_features(self) -> dict[str, float]:
+        m, n = self.cluster
+        return {"cluster_m": m, "cluster_n": n, "clusters": self.resident_clusters, "band": self.band}
+
+    def copy_accesses(self) -> float:
+        """A warpgroup's accesses in one K step. Those that go through registers count four times."""
+        total = 0.0
+        for side in (0, 1):
+            tile, copy = self.shared_tile(side), self.thread_copy(side)
+            accesses = tile.extent * tile.parts * tile.depth / copy.vector / WARPGROUP
+            total += accesses * (1 if copy.asynchronous else 4) * max(1, 4 / copy.lanes)
+        return total
+
+    @abstractmethod
+    def tile_cost(self, kernels: Features, situation: Situation, constants: Constants) -> TileCost:
+        """Of any kernels with this one's mainloop and parts."""
+
+    # ---- Source
+
+    @property
+    @abstractmethod
+    def header(self) -> str:
+        """The one that holds the kernel's function."""
+
+    @abstractmethod
+    def provided(self) -> Provided:
+        """`Pipeline`, `C`, and whatever else the mainloop's headers include."""
+
+    @abstractmethod
+    def macros(self) -> dict[str, str]:
+        """The spelling of its tensor-core instruction."""
+
+    def operand_members(self, side: int) -> tuple[Definitions, tuple[str, ...]]:
+        """Constants and methods to add to the struct `A` (0) or `B` (1)."""
+        return {}, ()
+
+    @property
+    def k_alignment(self) -> int:
+        """Where K starts anywhere, all steps but the first start on a multiple of this, so none straddles a scale."""
+        return self.tile[2] if self.scheduler.cuts_k and self.operands.block_scaled else 1
+
+    def map_fields(self) -> dict[str, Any]:
+        """Its tensor maps, as fields of `Params`."""
+        return {}
+
+    def map_values(self, problem: Problem) -> dict[str, Any]:
+        return {}

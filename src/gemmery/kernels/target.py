@@ -1,0 +1,71 @@
+"""What selection needs to know of a GPU."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from gemmery.errors import ConfigError
+from gemmery.problem.arithmetic import whole_number
+
+KIB = 1024
+HOPPER = 90
+BLACKWELL = 100
+OLDEST = 70
+
+# The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
+_ARCHITECTURES = {
+    70: (96, 80),
+    72: (96, 8),
+    75: (64, 40),
+    80: (163, 108),
+    86: (99, 84),
+    87: (163, 16),
+    88: (99, 12),
+    89: (99, 128),
+    90: (227, 132),
+    100: (227, 148),
+    101: (227, 20),
+    103: (227, 148),
+    110: (227, 20),
+    120: (99, 170),
+    121: (99, 48),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    arch: int
+    """The compute capability times ten."""
+    sms: int
+    shared_bytes: int
+
+    @staticmethod
+    def named(arch: object, sms: object = None) -> Target:
+        """A GPU that need not be there, from a name such as "sm_90", "sm_90a" or "9.0"."""
+        match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)a?", str(arch).strip().lower())
+        number = int(match[1] + match[2]) if match else 0
+        family = [known for known in _ARCHITECTURES if known // 10 == number // 10 and known <= number]
+        if not family:
+            raise ConfigError(
+                f"arch must be one of {', '.join(f'sm_{known}' for known in _ARCHITECTURES)}, not {arch!r}"
+            )
+        shared, typical = _ARCHITECTURES[max(family)]
+        return Target(number, typical if sms is None else whole_number("sms", sms, 1, ConfigError), shared * KIB)
+
+    @property
+    def name(self) -> str:
+        """As the compiler wants it. wgmma needs Hopper's architecture-specific target."""
+        return f"sm_{self.arch}{'a' * (self.arch == HOPPER)}"
+
+    @property
+    def _reserved_bytes(self) -> int:
+        """The system's share of each block's shared memory."""
+        return KIB if self.arch >= 80 else 0
+
+    def blocks_that_fit(self, shared_bytes: int) -> int:
+        return (self.shared_bytes + self._reserved_bytes) // (shared_bytes + self._reserved_bytes)
+
+    def bytes_that_admit(self, blocks: int) -> int:
+        """The minimum shared memory with which a multiprocessor holds no more than so many blocks."""
+        return (self.shared_bytes + self._reserved_bytes) // (blocks + 1) + 1 - self._reserved_bytes

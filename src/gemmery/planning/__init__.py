@@ -1,1 +1,0 @@
-"""From a problem to the kernel that should run it."""

@@ -1,0 +1,95 @@
+"""All of a call but its arrays' layouts, their addresses and its numbers. Signatures are cache keys."""
+
+from typing import Any, NamedTuple, TypeVar
+
+from gemmery.expr.program import Program
+
+MATMUL, GROUPED, RAGGED, PARTITIONED = "matmul", "grouped_matmul", "ragged_matmul", "partitioned_matmul"
+QUANTIZE = "quantize"
+ALPHA, BETA = 0, 1
+"""Their places among a call's numbers."""
+
+Record = TypeVar("Record", bound=tuple[Any, ...])
+
+
+class OperandSignature(NamedTuple):
+    scale_array: bool = False
+    scale_number: int | None = None
+    function: Program | None = None
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale_array or self.scale_number is not None
+
+
+class Signature(NamedTuple):
+    product: str
+    """The name of the function that was called."""
+    operands: tuple[OperandSignature, ...]
+    """A, then each B."""
+    epilogue: Program | None = None
+    args: int = 0
+    has_c: bool = False
+    numbers: int = 2
+    zero_alpha: bool = False
+    zero_beta: bool = True
+    out_dtypes: tuple[Any, ...] = (None,)
+    """One for each output, as the caller gave it, or None."""
+    precision: Any = None
+    batch_invariant: bool = False
+    partitions: tuple[int, int] | None = None
+    """The count, and the multiple."""
+    block: tuple[Any, ...] | None = None
+    """For quantize, whose one operand is x."""
+
+
+class Places(NamedTuple):
+    """Where each array is among those of a call, or of one member of a group. The outputs come last."""
+
+    operands: tuple[int, ...]
+    scales: tuple[int | None, ...]
+    ends: int | None
+    args: tuple[int, ...]
+    c: int | None
+    outs: tuple[int, ...]
+    labels: tuple[str, ...]
+    """What the caller calls each array, for messages."""
+
+    @staticmethod
+    def of(signature: Signature) -> "Places":
+        labels: list[str] = []
+
+        def place(label: str) -> int:
+            labels.append(label)
+            return len(labels) - 1
+
+        names = ["x"] if signature.product == QUANTIZE else ["a", *_numbered("b", len(signature.operands) - 1)]
+        operands, scales = [], []
+        for name, operand in zip(names, signature.operands, strict=True):
+            operands.append(place(name))
+            scales.append(place(f"the scale of {name}") if operand.scale_array else None)
+        ends = place("ends") if signature.product == RAGGED else None
+        args = tuple(place(f"array {index} of args") for index in range(signature.args))
+        c = place("c") if signature.has_c else None
+        outs = tuple(map(place, _numbered("out", len(signature.out_dtypes))))
+        return Places(tuple(operands), tuple(scales), ends, args, c, outs, tuple(labels))
+
+    @property
+    def inputs(self) -> int:
+        return self.outs[0]
+
+    @property
+    def of_result(self) -> tuple[int, ...]:
+        """The inputs that broadcast against the result."""
+        return self.args if self.c is None else (*self.args, self.c)
+
+
+def _numbered(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}[{index}]" for index in range(count)]
+
+
+def changed(record: Record, **fields: Any) -> Record:
+    """A NamedTuple's `_replace`, which torch.compile cannot trace."""
+    kind: Any = type(record)
+    found: Record = kind(*[fields[name] if name in fields else getattr(record, name) for name in kind._fields])
+    return found

@@ -1,0 +1,190 @@
+"""Validates a call's layouts, once, and turns them into a Problem."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+
+from gemmery.errors import ConfigError, DTypeError, GemmError, ShapeError
+from gemmery.problem import dtypes
+from gemmery.problem.arithmetic import ceil_div
+from gemmery.problem.dtypes import DType, dtype_of
+from gemmery.problem.full_program import full_program
+from gemmery.problem.geometry import Geometry, as_rows_of_k
+from gemmery.problem.job import Job, Member
+from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
+from gemmery.problem.overlap import overlaps_itself
+from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
+from gemmery.problem.products.registry import product_of
+from gemmery.problem.quantization import quantization_of
+from gemmery.problem.signature import GROUPED, QUANTIZE, Places, Signature
+from gemmery.problem.view import View
+
+PRECISIONS = {"tf32": (dtypes.F32,), "bf16x6": (dtypes.F32,), "fast_accumulate": dtypes.FP8}
+
+
+def build_job(signature: Signature, count: int, views_of: Callable[[int], tuple[View, ...]]) -> Job:
+    """An error in a group names its member."""
+    check_counts(signature)
+    _check_options(signature)
+    members: list[Member] = []
+    for index in range(count):
+        try:
+            members.append(build_member(signature, views_of(index)))
+            if members[-1].dtypes != members[0].dtypes:
+                raise DTypeError(
+                    f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: "
+                    "a group shares its types"
+                )
+        except GemmError as error:
+            if signature.product != GROUPED:
+                raise
+            raise type(error)(f"problem {index}: {error}") from None
+    return Job(signature, members)
+
+
+def _check_options(signature: Signature) -> None:
+    """A Signature becomes a key of several caches. A tensor can be hashed, and they would keep it alive."""
+    for option in (*signature.out_dtypes, signature.precision, signature.batch_invariant):
+        if hasattr(option, "__array__") and not isinstance(option, type | np.generic):
+            raise DTypeError("out_dtype, precision and batch_invariant each take one plain value, not an array")
+
+
+@lru_cache(maxsize=16384)
+def build_member(signature: Signature, views: tuple[View, ...]) -> Member:
+    """`views` may stop before the outputs, which are then laid out packed."""
+    if signature.product == QUANTIZE:
+        return Member(*quantization_of(signature, views), len(signature.out_dtypes))
+    places = Places.of(signature)
+    default_type = _check_operands(views, places)
+    a, b = (views[place] for place in places.operands[:2])
+    ends = None if places.ends is None else views[places.ends]
+    if ends:
+        dtype_of(ends.dtype, "ends", (dtypes.I32, dtypes.I64))
+    geometry = Geometry.of(product_of(signature, b.shape), a, b, ends)
+
+    args = [geometry.output(views[place], places.labels[place]) for place in places.of_result]
+    unread = {len(args) - 1} if signature.has_c and signature.zero_beta else set()
+    operands, factors = _operands(signature, places, views, geometry, args)
+    if signature.zero_alpha:
+        unread |= {factor for factor in factors if factor is not None}
+    no_groups = geometry.product.cuts_rows and ends is not None and ends.shape == (0,)
+    outs = _outputs(signature, places, views, geometry, default_type)
+    problem = Problem(
+        product=geometry.product,
+        a=operands[0],
+        bs=tuple(operands[1:]),
+        outs=tuple(geometry.output(out, "out") for out in outs),
+        args=tuple(args),
+        program=full_program(signature, factors),
+        numbers=signature.numbers,
+        precision=_precision(signature.precision, a.dtype),
+        batch_invariant=signature.batch_invariant,
+        reads_operands=not (signature.zero_alpha or no_groups),
+        unread_args=frozenset(range(len(args)) if no_groups else unread),
+        ends=ends,
+    )
+    check_launches(problem)
+    return Member(problem, (*views[: places.inputs], *outs), len(outs))
+
+
+def _check_operands(views: tuple[View, ...], places: Places) -> DType:
+    """Gives the default type of the result."""
+    for place in places.operands:
+        dtype_of(views[place].dtype, places.labels[place], dtypes.OPERAND_TYPES)
+    a, b, *others = (views[place] for place in places.operands)
+    for other in others:
+        label = places.labels[other.buffer]
+        if other.dtype is not b.dtype:
+            raise DTypeError(f"{label} is {other.dtype}, but b[0] is {b.dtype}: all Bs must have one type")
+        if other.shape != b.shape:
+            raise ShapeError(f"{label} has shape {other.shape}, but b[0] has {b.shape}: all Bs must have one shape")
+    if a.dtype is dtypes.I8 and a.shape[-1:] > (MAX_INT8_K,):
+        raise ShapeError(f"K is {a.shape[-1]:,}, and int8 sums could overflow past {MAX_INT8_K:,}: sum it in parts")
+    return dtypes.result_type(a.dtype, b.dtype)
+
+
+def _operands(
+    signature: Signature, places: Places, views: tuple[View, ...], geometry: Geometry, args: list[View]
+) -> tuple[list[Operand], list[int | None]]:
+    """Scales that apply to the finished accumulators join `args`. Also gives the index of each operand's there."""
+    operands: list[Operand] = []
+    factors: list[int | None] = []
+    for given, place, at in zip(signature.operands, places.operands, places.scales, strict=True):
+        values, is_b = views[place], bool(operands)
+        view = geometry.operand(values, is_b, places.labels[place])
+        scaling = (None, 0, None) if at is None else _scale_of(places.labels[at], is_b, views[at], values, geometry)
+        block_scale, grain, factor = scaling
+        operands.append(Operand(view, given.function, block_scale, grain))
+        factors.append(len(args) if factor else None)
+        args += [factor] if factor else []
+    if len({(operand.grain, operand.scale and operand.scale.dtype) for operand in operands[1:]}) > 1:
+        raise ShapeError("the Bs have block scales of different grains or types: quantise them alike")
+    return operands, factors
+
+
+def _precision(given: object, operand: DType) -> str | None:
+    if given is None:
+        return None
+    precision = str(given).strip().lower()
+    if precision not in PRECISIONS:
+        raise ConfigError(f"precision must be None or one of {', '.join(PRECISIONS)}, not {given!r}")
+    if operand not in PRECISIONS[precision]:
+        raise ConfigError(
+            f"precision={precision!r} is for {' or '.join(map(str, PRECISIONS[precision]))} inputs, not {operand}"
+        )
+    return precision
+
+
+def _scale_of(
+    label: str, is_b: bool, scale: View, values: View, geometry: Geometry
+) -> tuple[View | None, int, View | None]:
+    """A block scale with its grain, or else a factor of the finished accumulators."""
+    dtype_of(scale.dtype, label, dtypes.FLOATS)
+    scale = scale.squeezed_if_single(len(values.shape))
+    if scale.shape and len(scale.shape) != len(values.shape):
+        raise ShapeError(
+            f"{label} has shape {scale.shape}, which is ambiguous for values of shape {values.shape}: "
+            "give a scalar, or as many axes as the values have, such as (M, 1) or (1, N)"
+        )
+    as_rows_of_k(scale, is_b).broadcast((*values.shape[:-2], *as_rows_of_k(scale, is_b).shape[-2:]), label)
+    lifted = geometry.operand(scale, is_b, label)
+    rows, blocks = lifted.shape[-2:]
+    extent = geometry.n if is_b else geometry.m
+    if rows in (1, extent) and blocks == 1:
+        factor = lifted.transposed if is_b else lifted
+        return None, 0, factor.broadcast((*geometry.batch, geometry.m, geometry.n), label)
+    if rows not in (1, extent, ceil_div(extent, SCALE_BLOCK)) or blocks not in (1, ceil_div(geometry.k, SCALE_BLOCK)):
+        raise ShapeError(
+            f"{label} has shape {scale.shape}, which does not fit values of shape {values.shape}: it needs one entry, "
+            f"or one for each {SCALE_BLOCK} elements, along each axis, "
+            f"or one for each element along {'N' if is_b else 'M'}"
+        )
+    if scale.dtype not in (dtypes.F32, *dtypes.HALVES) or dtypes.accumulator_type(values.dtype) is not dtypes.F32:
+        raise DTypeError(
+            "block scales must be float32, bfloat16 or float16, on values summed in float32, "
+            f"but {label} is {scale.dtype} on {values.dtype}"
+        )
+    return lifted, 1 if rows == extent and rows > 1 else SCALE_BLOCK, None
+
+
+def _outputs(
+    signature: Signature, places: Places, views: tuple[View, ...], geometry: Geometry, default_type: DType
+) -> list[View]:
+    outs = []
+    for buffer, asked in zip(places.outs, signature.out_dtypes, strict=True):
+        label = places.labels[buffer]
+        wanted = None if asked is None else dtype_of(asked, "out_dtype", dtypes.OUTPUT_TYPES)
+        out = views[buffer] if buffer < len(views) else View.packed(buffer, wanted or default_type, geometry.result)
+        if dtype_of(out.dtype, label, dtypes.OUTPUT_TYPES) is not (wanted or out.dtype):
+            raise DTypeError(f"{label} is {out.dtype}, but out_dtype is {wanted}: leave out_dtype out")
+        if out.shape != geometry.result:
+            raise ShapeError(f"{label} has shape {out.shape}, but the result has {geometry.result}")
+        if overlaps_itself(out):
+            raise ShapeError(
+                f"{label} overlaps itself (strides {out.strides}), as a broadcast view does: pass a real array"
+            )
+        outs.append(out)
+    return outs

@@ -1,0 +1,226 @@
+"""Takes a call's arguments apart: into arrays, numbers, and the Signature that describes the rest.
+
+This runs on every call, so it does little. Checks that depend only on the Signature and the arrays'
+layouts are in problem/validate.py, and run once.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.expr.recording import NUMBER_TYPES
+from gemmery.expr.trace import trace
+from gemmery.kernels.config import Config
+from gemmery.problem.arithmetic import whole_number
+from gemmery.problem.operands import Mapped, Scaled
+from gemmery.problem.signature import GROUPED, MATMUL, PARTITIONED, RAGGED, OperandSignature, Signature, changed
+
+_PLAIN_PAIR = OperandSignature(), OperandSignature()
+_COMPOUND = frozenset((tuple, Scaled, Mapped))
+_new = tuple.__new__  # Three times as fast as a NamedTuple's own constructor.
+
+
+class Call(NamedTuple):
+    signature: Signature
+    config: Config | None
+    inputs: list[Any]
+    outs: list[Any] | None
+    """In a group, both hold the first array of every member, then the second, and so on."""
+    numbers: list[float]
+    members: int
+    several: bool
+    """Whether each result is a tuple."""
+
+
+class Options(NamedTuple):
+    """The keywords that every product takes."""
+
+    c: Any = None
+    alpha: float = 1.0
+    beta: float | None = None
+    out: Any = None
+    out_dtype: Any = None
+    epilogue: Callable[..., Any] | None = None
+    args: Sequence[Any] = ()
+    precision: str | None = None
+    batch_invariant: bool = False
+    config: Config | None = None
+
+
+def bind_matmul(a: Any, b: Any, *, options: Options) -> Call:
+    return bind(MATMUL, a, b, options)
+
+
+def bind_ragged(a: Any, b: Any, ends: Any, *, options: Options) -> Call:
+    return bind(RAGGED, a, b, options, ends)
+
+
+def bind_partitioned(a: Any, b: Any, partitions: int, *, multiple: int = 1, options: Options) -> Call:
+    cut = whole_number("partitions", partitions, 1, ShapeError), whole_number("multiple", multiple, 1, ShapeError)
+    return bind(PARTITIONED, a, b, options, None, cut)
+
+
+def bind(
+    product: str, a: Any, b: Any, options: Options, ends: Any = None, partitions: tuple[int, int] | None = None
+) -> Call:
+    c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config = options
+    if beta is None:
+        beta = 0.0 if c is None else 1.0
+    if not isinstance(alpha, NUMBER_TYPES) or not isinstance(beta, NUMBER_TYPES):
+        raise DTypeError(
+            f"alpha and beta must be real numbers, not {alpha!r} and {beta!r}: arrays go through epilogue= and args="
+        )
+    if c is None and beta:
+        raise ConfigError(f"beta is {beta}, but there is no c to scale: pass c=, which may be out itself")
+    if config is not None and type(config) is not Config:
+        raise ConfigError(f"config must be a gm.Config, not {config!r}")
+    numbers = [float(alpha), float(beta)]
+    inputs: list[Any]
+    operands: tuple[OperandSignature, ...]
+    if type(a) in _COMPOUND or type(b) in _COMPOUND:
+        inputs = []
+        operands = _operands(a, b, c, inputs, numbers)
+    else:
+        inputs, operands = [a, b], _PLAIN_PAIR
+    if product == RAGGED:
+        inputs.append(ends)
+
+    program, several, outputs, arrays = None, type(b) is tuple, len(operands) - 1, 0
+    if type(args) not in (tuple, list):
+        raise ConfigError(f"args must be a tuple, as in args=(bias,), not {type(args).__name__}")
+    if epilogue is not None:
+        parameters = [arg if isinstance(arg, NUMBER_TYPES) else None for arg in args]
+        program, several = trace(epilogue, "the epilogue", [None] * outputs + parameters, numbers)  # type: ignore[operator]
+        inputs += [arg for arg, parameter in zip(args, parameters, strict=True) if parameter is None]
+        outputs, arrays = len(program.results), parameters.count(None)
+    elif args:
+        raise ConfigError("args are for an epilogue, and there is none: pass epilogue=, or c= to add an array")
+    if c is not None:
+        inputs.append(c)
+
+    if several or type(out) in (tuple, list) or type(out_dtype) in (tuple, list):
+        outs = None if out is None else _for_each_output("out", out, outputs)
+        out_dtypes = (
+            tuple(_for_each_output("out_dtype", out_dtype, outputs))
+            if type(out_dtype) in (tuple, list)
+            else (out_dtype,) * outputs
+        )
+    else:
+        outs, out_dtypes = None if out is None else [out], (out_dtype,)
+    signature = (
+        product,
+        operands,
+        program,
+        arrays,
+        c is not None,
+        len(numbers),
+        not alpha,
+        not beta,
+        out_dtypes,
+        precision,
+        batch_invariant,
+        partitions,
+        None,
+    )
+    return _new(Call, (_new(Signature, signature), config, inputs, outs, numbers, 1, several))
+
+
+def _for_each_output(name: str, given: Any, outputs: int) -> list[Any]:
+    if type(given) not in (tuple, list) or len(given) != outputs:
+        raise ShapeError(f"this call has {outputs} output(s), so {name} must be a tuple of {outputs}")
+    return list(given)
+
+
+def _operands(a: Any, b: Any, c: Any, inputs: list[Any], numbers: list[float]) -> tuple[OperandSignature, ...]:
+    bs = b if type(b) is tuple else (b,)
+    if type(a) is tuple or not bs:
+        raise DTypeError("a is one array, and b is one array or a tuple of at least one")
+    if len(bs) > 1 and c is not None:
+        raise ConfigError("c needs a single B: pass it in args=, and add it in the epilogue")
+    if len({operand.function if type(operand) is Mapped else None for operand in bs}) > 1:
+        raise ConfigError("all Bs must be Mapped by one function, or none of them")
+    signatures: list[OperandSignature] = []
+    for operand in (a, *bs):
+        compound = type(operand) in (Scaled, Mapped)
+        inputs.append(operand.values if compound else operand)
+        if type(operand) is Mapped:
+            function, several = (
+                (signatures[1].function, False)
+                if len(signatures) > 1
+                else trace(operand.function, "Mapped's function", [None], numbers)
+            )
+            if several:
+                raise ConfigError("Mapped's function must return one value, not a tuple")
+            signatures.append(OperandSignature(function=function))
+        elif compound and isinstance(operand.scale, NUMBER_TYPES):
+            signatures.append(OperandSignature(scale_number=len(numbers)))
+            numbers.append(float(operand.scale))
+        else:
+            inputs += [operand.scale] if compound else []
+            signatures.append(OperandSignature(scale_array=compound))
+    return tuple(signatures)
+
+
+def bind_grouped(a: Any, b: Any, *, options: Options) -> Call:
+    """Binds the first member, as a pattern for columns of arrays."""
+    count = len(_listed("a", a, None))
+    c_list, out_list = options.c, options.out
+    for name, given in (("b", b), ("c", c_list), ("out", out_list)):
+        if name == "b" or given is not None:
+            _listed(name, given, count)
+    a, b = (_column_of(name, given) for name, given in (("a", a), ("b", b)))
+    args = options.args
+    if type(args) in (tuple, list):
+        args = [_Column(_listed("each list in args", arg, count)) if type(arg) is list else arg for arg in args]
+    columns = {
+        "args": args,
+        "c": None if c_list is None else _Column(c_list),
+        "out": None if out_list is None else _column_of("out", out_list),
+    }
+    call = bind(GROUPED, a, b, changed(options, **columns))
+
+    def flat(columns: list[Any]) -> list[Any]:
+        return [
+            array for column in columns for array in (column.arrays if type(column) is _Column else [column] * count)
+        ]
+
+    return changed(call, inputs=flat(call.inputs), outs=call.outs and flat(call.outs), members=count)
+
+
+class _Column(NamedTuple):
+    """Stands for one array of every member."""
+
+    arrays: Sequence[Any]
+
+
+def _listed(name: str, given: Any, count: int | None) -> Sequence[Any]:
+    if not isinstance(given, (list, tuple)):
+        raise DTypeError(f"{name} must be a list with one entry for each problem, not {type(given).__name__}")
+    if count is not None and len(given) != count:
+        raise ShapeError(f"a has {count} entries, but {name} has {len(given)}: give one for each problem")
+    return given
+
+
+def _column_of(name: str, members: Sequence[Any]) -> Any:
+    """A list of like things, as one such thing that holds columns."""
+    kinds = set(map(type, members))
+    if not kinds & _COMPOUND:
+        return _Column(members)
+    first = members[0]
+    if kinds == {tuple} and all(len(member) == len(first) for member in members):
+        return tuple(_column_of(name, column) for column in zip(*members, strict=True))
+    if kinds == {Mapped} and all(member.function is first.function for member in members):
+        return Mapped(_Column([member.values for member in members]), first.function)
+    if kinds == {Scaled}:
+        scales = [member.scale for member in members]
+        numbers = {float(scale) if isinstance(scale, NUMBER_TYPES) else None for scale in scales}
+        if len(numbers) == 1:
+            return Scaled(
+                _Column([member.values for member in members]), _Column(scales) if None in numbers else first.scale
+            )
+    raise DTypeError(
+        f"the entries of {name} must be alike: all arrays, tuples of one length, Mapped by one function, "
+        "or Scaled by arrays or by one number"
+    )

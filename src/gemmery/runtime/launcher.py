@@ -1,0 +1,102 @@
+"""The last step of a call: allocates its results and its workspace through the arrays' library, and launches."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+from typing import Any, cast
+
+from gemmery.kernels.launch import LaunchList
+from gemmery.problem.arithmetic import round_up
+from gemmery.problem.dtypes import I8
+from gemmery.problem.job import Job
+from gemmery.problem.overlap import Overlaps
+from gemmery.problem.signature import RAGGED
+from gemmery.problem.view import packed_strides
+from gemmery.runtime.arrays import Allocator, ArrayLibrary, Piece
+from gemmery.runtime.backend import Executable
+from gemmery.runtime.call import Call
+from gemmery.runtime.request import Request
+from gemmery.selection.choice import Choice
+
+_CUT_ALIGNMENT = 128
+
+
+class Launcher:
+    """It holds no array. A library that allocates for itself, as JAX does, runs the `executable` directly."""
+
+    def __init__(
+        self, request: Request, job: Job, choices: list[Choice], launches: LaunchList, executable: Executable
+    ) -> None:
+        self.request, self.job, self.choices, self.launches, self.executable = (
+            request,
+            job,
+            choices,
+            launches,
+            executable,
+        )
+        self.library, self.gpu_index = cast(ArrayLibrary, request.library), request.gpu_index()
+        self.kernels = len(launches.in_order)
+        self._sees_ends = job.signature.product == RAGGED and self.gpu_index is None
+
+    @cached_property
+    def overlaps(self) -> Overlaps:
+        views, count = self.job.views(), len(self.job.members)
+        twins = [
+            (i + count * source, i + count * target)
+            for i, member in enumerate(self.job.members)
+            for source, target in member.twins()
+        ]
+        return Overlaps(views, len(views) - self.job.outputs, twins)
+
+    @cached_property
+    def results(self) -> list[Allocator]:
+        """Empty for a group."""
+        return [
+            self.library.allocator(out.shape, out.dtype) for out in self.job.members[0].outs if not self.job.grouped
+        ]
+
+    @cached_property
+    def _workspace(self) -> Allocator | None:
+        size = self.executable.workspace_bytes
+        return self.library.allocator((size,), I8) if size else None
+
+    @cached_property
+    def _cuts(self) -> list[tuple[Allocator, list[Piece], list[int]]]:
+        """A group's results are cut from one allocation for each output. The last list has their byte offsets."""
+        cuts = []
+        for column in zip(*(member.outs for member in self.job.members), strict=True):
+            dtype, size, pieces = column[0].dtype, 0, []
+            for view in column:
+                pieces.append((view.shape, packed_strides(view.shape), size))
+                size += round_up(math.prod(view.shape), _CUT_ALIGNMENT // dtype.size)
+            cuts.append(
+                (self.library.allocator((size,), dtype), pieces, [offset * dtype.size for *_, offset in pieces])
+            )
+        return cuts
+
+    def run(self, call: Call, like: Any, addresses: list[int]) -> list[Any]:
+        """`like` is any of the call's arrays."""
+        if self._sees_ends:
+            self.job.check_ends(addresses)
+        if call.outs is not None:
+            self.launch(like, addresses, call.numbers)
+            self.library.written(call.outs)
+            return call.outs
+        outs = []
+        for allocate in self.results:
+            out, address = allocate(like)
+            outs.append(out)
+            addresses.append(address)
+        for allocate, pieces, offsets in () if outs else self._cuts:
+            flat, address = allocate(like)
+            outs += self.library.cut(flat, pieces)
+            addresses += [address + offset for offset in offsets]
+        self.launch(like, addresses, call.numbers)
+        return outs
+
+    def launch(self, like: Any, addresses: list[int], numbers: list[float]) -> None:
+        # The allocator reuses the workspace only for later work on this stream.
+        _workspace, address = self._workspace(like) if self._workspace else (None, 0)
+        addresses.append(address)
+        self.executable.run(addresses, numbers, 0 if self.gpu_index is None else self.library.stream(self.gpu_index))

@@ -1,0 +1,54 @@
+"""A call's whole way: bind, validate, select, emit, load, launch. A repeated call skips to the launch."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from gemmery.errors import DTypeError
+from gemmery.kernels import cache
+from gemmery.kernels.launch import LaunchList
+from gemmery.runtime.arrays import ArrayLibrary
+from gemmery.runtime.call import Call
+from gemmery.runtime.launcher import Launcher
+from gemmery.runtime.memo import MEMO, Memo
+from gemmery.runtime.request import Request, request_of, validate
+from gemmery.selection.select import emit, select
+
+
+def prepare(request: Request) -> Launcher:
+    """From a bound call to what launches it. Every refusal comes from here, before anything is written."""
+    job, backend = validate(request), request.backend()
+    admitted, target, gpu = backend.admit(job, request.config), backend.target, backend.gpu
+    choices = select(admitted, request.config, target, gpu.name if gpu else None) if target else []
+    launches = emit(admitted, choices) if target else LaunchList()
+    executable = backend.load(job, launches)
+    return Launcher(request, job, choices, launches, executable)
+
+
+def look_up(library: ArrayLibrary, call: Call, memo: Memo = MEMO) -> tuple[Launcher, list[Any], list[int]]:
+    """The call's launcher, its arrays and their addresses."""
+    request, arrays, addresses = request_of(library, call)
+    try:
+        launcher = memo.get(request)
+    except TypeError as error:
+        raise DTypeError(f"out_dtype, precision and batch_invariant each take one plain value: {error}") from None
+    if launcher is None:
+        memo.remember(launcher := prepare(request))
+    else:
+        cache.reuses[0] += launcher.kernels
+    return launcher, arrays, addresses
+
+
+def run(library: ArrayLibrary, call: Call) -> list[Any]:
+    return launch(call, *look_up(library, call))
+
+
+def launch(call: Call, launcher: Launcher, arrays: list[Any], addresses: list[int]) -> list[Any]:
+    """Where an output overlaps an input, the product goes to fresh memory first."""
+    if call.outs is None or not launcher.overlaps.clobber_inputs(addresses):
+        return launcher.run(call, arrays[0], addresses)
+    out_dtypes = tuple(view.dtype for view in launcher.job.members[0].outs)
+    aside = call._replace(signature=call.signature._replace(out_dtypes=out_dtypes), outs=None)
+    for out, result in zip(call.outs, run(launcher.library, aside), strict=True):
+        launcher.library.assign(out, result)
+    return call.outs

@@ -1,0 +1,74 @@
+"""All of a call but its addresses and numbers. Equal requests run the same launches."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from gemmery.errors import DeviceError, ShapeError
+from gemmery.kernels.config import Config
+from gemmery.problem.dtypes import ALL_TYPES, OPERAND_TYPES, dtype_of
+from gemmery.problem.job import Job
+from gemmery.problem.signature import QUANTIZE, Places, Signature
+from gemmery.problem.validate import build_job
+from gemmery.problem.view import View
+from gemmery.runtime.arrays import ArrayLibrary, Layout, LayoutRules
+from gemmery.runtime.backend import Backend
+from gemmery.runtime.call import Call
+from gemmery.runtime.cuda.backend import CudaBackend
+from gemmery.runtime.cuda.driver import gpu
+from gemmery.runtime.hosts import host_backend
+
+_new = tuple.__new__
+
+
+class Request(NamedTuple):
+    signature: Signature
+    config: Config | None
+    members: int
+    library: LayoutRules
+    layouts: tuple[Layout, ...]
+    """Of the inputs, and of any outputs that the caller gave."""
+    host: Backend
+
+    def gpu_index(self) -> int | None:
+        """None for host arrays."""
+        devices = {layout.device for layout in self.layouts}
+        if len(devices) > 1:
+            names = ", ".join(sorted(map(str, devices)))
+            raise DeviceError(f"the arrays are on different devices ({names}): move them to one")
+        return self.library.gpu_index(devices.pop())
+
+    def backend(self) -> Backend:
+        index = self.gpu_index()
+        return self.host if index is None else CudaBackend(gpu(index))
+
+
+def request_of(library: ArrayLibrary, call: Call) -> tuple[Request, list[Any], list[int]]:
+    """Also gives the call's arrays and their addresses."""
+    inputs = call.inputs
+    arrays = inputs if call.outs is None else inputs + call.outs
+    layouts, addresses = library.inspect(arrays, len(inputs))
+    fields = call.signature, call.config, call.members, library, tuple(layouts), host_backend.get()
+    return _new(Request, fields), arrays, addresses
+
+
+def validate(request: Request) -> Job:
+    signature, members = request.signature, request.members
+    return build_job(signature, members, lambda i: _views(signature, request.library, request.layouts[i::members]))
+
+
+@lru_cache(maxsize=16384)
+def _views(signature: Signature, library: LayoutRules, layouts: tuple[Layout, ...]) -> tuple[View, ...]:
+    views, places = [], Places.of(signature)
+    for buffer, (label, layout) in enumerate(zip(places.labels, layouts, strict=False)):
+        is_factor = buffer in places.operands and signature.product != QUANTIZE
+        element = dtype_of(layout.dtype, label, OPERAND_TYPES if is_factor else ALL_TYPES)
+        shape, strides, misalignment = layout.shape, layout.strides, layout.misalignment
+        unit = element.size if library.strides_in_bytes else 1
+        if 0 not in shape and (
+            misalignment % element.size or any(s % unit for s, n in zip(strides, shape, strict=True) if n > 1)
+        ):
+            raise ShapeError(f"{label} is not aligned to its own elements: pass a copy")
+        views.append(View.of(buffer, element, shape, tuple(stride // unit for stride in strides), misalignment))
+    return tuple(views)

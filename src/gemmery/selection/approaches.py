@@ -1,0 +1,132 @@
+"""The ways to run a problem: which mainloop, which way round, what is packed first, and which scheduler."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from gemmery.algorithms.registry import rewrite
+from gemmery.algorithms.steps import Placement, Steps
+from gemmery.algorithms.swapped import orientations
+from gemmery.errors import ConfigError
+from gemmery.kernels.config import Config
+from gemmery.kernels.epilogue.base import Epilogue
+from gemmery.kernels.epilogue.sinks import SINKS
+from gemmery.kernels.mainloops.base import Mainloop
+from gemmery.kernels.mainloops.registry import mainloops_for
+from gemmery.kernels.schedulers.base import Scheduler
+from gemmery.kernels.schedulers.cut import parts_of
+from gemmery.kernels.schedulers.registry import schedulers_of
+from gemmery.kernels.spec import Parts
+from gemmery.kernels.target import Target
+from gemmery.problem.problem import Problem
+from gemmery.selection.candidates import Candidates, candidates_of
+
+
+class Outline(NamedTuple):
+    """All that the estimate needs of an approach. It has no sizes, so that it can key the short lists."""
+
+    candidates: Candidates
+    placement: Placement
+    parts_of_k: int | None
+    """None leaves them to the scheduler."""
+    swapped: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Approach:
+    steps: Steps
+    swapped: bool
+    candidates: Candidates
+    asked: Config
+    """In the caller's orientation."""
+
+    @cached_property
+    def outline(self) -> Outline:
+        parts = parts_of(self.asked.split_k) if self.asked.split_k else None
+        return Outline(self.candidates, self.steps.placement, parts, self.swapped)
+
+
+class Approaches(NamedTuple):
+    found: tuple[Approach, ...]
+    """The first is the preferred one, and the others are rivals that the estimate may favour."""
+    refusals: dict[str, str]
+    """Why the mainloops before it in the order of preference could not run."""
+
+
+@lru_cache(maxsize=16384)
+def approaches_of(problem: Problem, config: Config, target: Target) -> Approaches:
+    """Raises with every mainloop's reason if none can obey the Config."""
+    found: list[Approach] = []
+    refusals: dict[str, str] = {}
+    for mainloop in mainloops_for(problem, config):
+        if found and not (mainloop.rivals_packing and found[0].steps.packs and not problem.batch_invariant):
+            continue
+        reasons = {}
+        for way, (oriented, swapped) in enumerate(orientations(problem)):
+            if found and way and not mainloop.gains_by_swapping:
+                break
+            more = _with_mainloop(oriented, swapped, mainloop, config, target, is_rival=bool(found))
+            if isinstance(more, str):
+                # The orientation that puts the caller's warps along the rows explains best, and else their own.
+                across = config.warps and config.warps[not swapped] > 1 and mainloop.gains_by_swapping
+                reasons[bool(across), swapped] = more
+            else:
+                found += more
+        if not found:
+            refusals[mainloop.name] = reasons[min(reasons)]
+    if not found:
+        listed = "".join(f"\n  {name}: {refusal}" for name, refusal in refusals.items())
+        raise ConfigError(f"no mainloop can run {config} on {problem.a.view.dtype}:{listed}")
+    return Approaches(tuple(found), refusals)
+
+
+def _with_mainloop(
+    problem: Problem, swapped: bool, mainloop: Mainloop, config: Config, target: Target, is_rival: bool
+) -> list[Approach] | str:
+    if isinstance(steps := mainloop.refusal(target) or rewrite(problem, mainloop), str):
+        return steps
+    first, *others = _schedulers(problem, config)
+    operands, epilogue = steps.operands, Epilogue.of(problem, SINKS[problem.product.sink], first.has_tensor_maps)
+    if problem.product.is_group and not (operands.is_aligned and epilogue.is_aligned):
+        # A group needs a kernel for each class of its members, so they count as wholly aligned or not at all.
+        operands, epilogue = operands.unaligned(), epilogue.unaligned()
+    stores_well = epilogue.tma_columns and not any(arg.is_full for arg in epilogue.args)
+    if is_rival and not (stores_well if mainloop.gains_by_swapping else not steps.packs):
+        return []
+
+    def candidates(scheduler: Scheduler) -> Candidates | str:
+        parts, asked = Parts(operands, scheduler, epilogue, target), config.transposed() if swapped else config
+        return candidates_of(mainloop, parts, asked, problem.batch_invariant)
+
+    if isinstance(needed := candidates(first), str):
+        return needed
+    # The reduction of split tiles stores by rows, which is slow for column-major outputs.
+    optional = map(candidates, [each for each in others if not (each.leaves_partials and epilogue.tma_columns)])
+    usable = [each for each in optional if not isinstance(each, str) and not each.may_spill]
+    return [Approach(steps, swapped, each, config) for each in (needed, *usable)]
+
+
+def _schedulers(problem: Problem, config: Config) -> list[Scheduler]:
+    schedulers = schedulers_of(problem.product)
+    if config.split_k or problem.batch_invariant:
+        return [each for each in schedulers if each.leaves_partials == (config.split_k not in (None, 1))]
+    return schedulers
+
+
+def check_options(problem: Problem, config: Config) -> None:
+    """Refuses the fields that mean nothing for this product."""
+    obeyed, splits = (
+        {name for each in schedulers_of(problem.product) for name in each.options},
+        config.split_k not in (None, 1),
+    )
+    if (config.scheduler, config.sort_by_k) != (None, None) and "scheduler" not in obeyed:
+        raise ConfigError("scheduler and sort_by_k are for grouped_matmul only")
+    for name, given in (("prefetch", config.prefetch), ("split_k", splits)):
+        if given and name not in obeyed:
+            raise ConfigError(f"{name} is for matmul only")
+    if problem.batch_invariant and config.split_k == "stream":
+        raise ConfigError('split_k="stream" cuts K by the number of tiles, so it cannot be batch invariant')
+    if problem.batch_invariant and splits and not config.tile:
+        raise ConfigError("a batch-invariant split_k needs a fixed tile: give tile as well")

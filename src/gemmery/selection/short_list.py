@@ -1,0 +1,36 @@
+"""Finds the few kernels that serve every M of one N and K, so that a server has few to compile."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+
+import numpy as np
+
+from gemmery.kernels.cost import Shape
+from gemmery.selection.approaches import Outline
+from gemmery.selection.estimate import table_of
+
+LENGTH = 11
+"""With the reduction, a server compiles twelve kernels at most."""
+_OCTAVES = 2 ** np.arange(4, 14)
+SAMPLE_ROWS = np.concatenate([_OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
+SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3, 1)
+"""The short list is the one that loses least at these M. Half of all weight goes to powers of two."""
+
+
+@lru_cache(maxsize=4096)
+def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]:
+    """For each approach, the indices of its listed kernels. It adds, one at a time, the kernel that gains most."""
+    rows, one = SAMPLE_ROWS.reshape(1, 1, -1, 1).astype(np.float64), np.ones((1, 1, 1, 1))
+    kernels, tables = [], []
+    for number, outline in enumerate(outlines):
+        sides = (n * one, rows) if outline.swapped else (rows, n * one)
+        tables.append(table_of(outline, Shape(*sides, k * one, one)).cycles.min(axis=1))
+        kernels += [(number, index) for index in range(len(tables[-1]))]
+    losses = np.log(np.minimum(np.concatenate(tables), 1e30))
+    picked: list[int] = []
+    for _ in range(3 * LENGTH):  # Later rounds reconsider the earlier picks in turn.
+        picked = picked[1 - LENGTH :]
+        picked.append(int((np.minimum(losses, losses[picked].min(axis=0, initial=np.inf)) @ SAMPLE_WEIGHTS).argmin()))
+    listed = [kernels[each] for each in dict.fromkeys(picked)]
+    return [[index for owner, index in listed if owner == number] for number in range(len(outlines))]

@@ -1,0 +1,95 @@
+"""The timings that the cost model is fitted to: which workloads, and how timings.json holds them.
+
+The file lists kernels once. Each case then has a row of [kernel's index, split_k, microseconds] for each candidate.
+"""
+
+import json
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from gemmery.cli.benchmark.shapes import random_suite
+from gemmery.cli.benchmark.suites import SUITES
+from gemmery.cli.benchmark.workloads import Workload, experts, fused, narrow_weights, scaled
+from gemmery.kernels.spec import KernelSpec
+from gemmery.kernels.target import Target
+from gemmery.selection.choice import Choice
+from gemmery.selection.select import select
+
+FILE = Path(__file__).with_name("timings.json")
+HOPPER = Target.named("sm_90")
+SEEDS = range(1000, 1020)
+"""Only these random suites are fitted, so that every other seed stays unseen."""
+
+_SIZES = ((200, 4096, 4096), (1100, 7168, 1024), (3000, 2048, 256), (6000, 5120, 2048))
+FIXED = SUITES | {
+    "more": [
+        *(fused(*size, kind) for size in _SIZES for kind in ("gelu", "residual", "swiglu")),
+        *(scaled(*size, "block") for size in _SIZES),
+        *(
+            experts(count, *size, gradient)
+            for size in _SIZES
+            for count, gradient in ((8, False), (32, False), (8, True))
+        ),
+        *(narrow_weights(m, n, 4096) for m in (32, 64, 128, 200) for n in (2048, 14336)),
+    ]
+}
+"""`more` has the kinds of product that the random suites lack, at sizes that the fixed ones do."""
+
+Key = tuple[str, int | str]
+Cases = dict[str, dict[Key, float]]
+
+
+class Case(NamedTuple):
+    name: str
+    default: Choice
+    timed: list[tuple[Choice, float]]
+    """Each with its microseconds, the lowest estimate first."""
+
+
+def workloads_of(suites: list[str], seeds: list[int]) -> list[Workload]:
+    found = [w for suite in suites for w in FIXED[suite]] + [w for seed in seeds for w in random_suite(seed)]
+    return list({workload.name: workload for workload in reversed(found)}.values())[::-1]
+
+
+def default_of(workload: Workload) -> Choice:
+    return select(workload.job(), workload.call().config, HOPPER)[0]
+
+
+@cache
+def _described(spec: KernelSpec) -> str:
+    config = spec.config
+    sizes = ("x".join(map(str, each)) for each in (config.tile, config.warps, config.cluster) if each)
+    return f"{config.mainloop}{spec.scheduler.tiling.suffix} {' '.join(sizes)}" + " pingpong" * bool(config.pingpong)
+
+
+def key_of(choice: Choice) -> Key:
+    return _described(choice.spec) + " swapped" * choice.approach.swapped, choice.split_k
+
+
+def read(path: Path) -> tuple[str, Cases]:
+    """The card, and the timings."""
+    stored = json.loads(path.read_bytes())
+    kernels, cases = stored["kernels"], stored["cases"].items()
+    return stored["card"], {name: {(kernels[i], split): time for i, split, time in rows} for name, rows in cases}
+
+
+def write(path: Path, card: str, cases: Cases) -> None:
+    kernels = sorted({kernel for timed in cases.values() for kernel, _ in timed})
+    rows = {
+        name: [[kernels.index(kernel), split, float(f"{time:.4g}")] for (kernel, split), time in timed.items()]
+        for name, timed in cases.items()
+    }
+    lines = ",\n".join(f"{json.dumps(name)}:{json.dumps(row, separators=(',', ':'))}" for name, row in rows.items())
+    path.write_text(f'{{"card":{json.dumps(card)},\n"kernels":{json.dumps(kernels)},\n"cases":{{\n{lines}\n}}}}\n')
+
+
+def load(path: Path = FILE) -> list[Case]:
+    """Matches the timings with today's candidates."""
+    (_, cases), found = read(path), []
+    for workload in workloads_of(list(FIXED), list(SEEDS)):
+        if times := cases.get(workload.name):
+            default = default_of(workload)
+            timed = [(choice, times[key]) for choice in default.rivals() if (key := key_of(choice)) in times]
+            found.append(Case(workload.name, default, timed))
+    return found
