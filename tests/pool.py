@@ -134,6 +134,8 @@ def other_calls(dtype, mainloop):
         "residual": (gm.matmul, (x, w), {"epilogue": lambda s, b, r: gm.ops.gelu(s + b) + r, "args": (bias, residual)}),
         "gated": (gm.matmul, (x, (w, w)), {"epilogue": lambda g, u: (gm.ops.silu(g) * u, g, u)}),
         "masked": (gm.matmul, (x, w), {"epilogue": lambda s, i: gm.ops.where(i == 0, 0, s), "args": (ids,)}),
+        "symmetric": (gm.matmul, (x, x.T), {"symmetric": True}),
+        "symmetric residual": (gm.matmul, (w.T, w), {"c": residual[:2048], "symmetric": True}),
         "mapped": (gm.matmul, (gm.Mapped(x, gm.ops.relu), w), {}),
     }
     if mainloop != "simt":

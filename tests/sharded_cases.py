@@ -37,6 +37,10 @@ for of_a, of_b, fused in itertools.product(
         [each.full_tensor() for each in ours], list(torch.autograd.grad(expected.square().sum(), whole[: 2 + fused]))
     )
 
+for placement in map(Shard, range(3)):
+    x = distribute_tensor(whole[0], mesh, [placement])
+    torch.testing.assert_close(gm.matmul(x, x.mT, symmetric=True).full_tensor(), whole[0] @ whole[0].mT)
+
 with pytest.raises(gm.DeviceError, match="one mesh"):
     gm.matmul(a, whole[1])
 print("all shardings agree", flush=True)

@@ -38,6 +38,7 @@ def run(needs, *words, **environment):
         ("", "many_small_problems.py", "3000 stiffness matrices"),
         pytest.param("cupy", "many_small_problems.py cupy", "with cupy", marks=pytest.mark.gpu),
         pytest.param("torch", "train_experts.py", "loss on", marks=[] if NO_GPU else pytest.mark.gpu),
+        pytest.param("torch", "muon.py", "singular values", marks=[] if NO_GPU else pytest.mark.gpu),
         ("torch transformers", "convert_model.py", "Haus"),
     ],
 )

@@ -7,7 +7,19 @@ from check_names import faults
 
 import gemmery as gm
 
-KEYWORDS = {"c", "alpha", "beta", "out", "out_dtype", "epilogue", "args", "precision", "batch_invariant", "config"}
+KEYWORDS = {
+    "c",
+    "alpha",
+    "beta",
+    "out",
+    "out_dtype",
+    "epilogue",
+    "args",
+    "precision",
+    "batch_invariant",
+    "symmetric",
+    "config",
+}
 
 
 @pytest.mark.parametrize("product", [gm.matmul, gm.grouped_matmul, gm.ragged_matmul, gm.partitioned_matmul])

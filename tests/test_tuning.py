@@ -74,6 +74,15 @@ def test_what_version_1_stored_still_opens(monkeypatch):
     assert [chosen(each).tile for each in jobs] == [UNUSUAL.tile] * len(list(VERSION_1.iterdir()))
 
 
+def test_a_matrix_times_its_transpose_takes_the_whole_products_result_until_it_has_its_own():
+    a = holding(np.ones((256, 512)), "f16")
+    whole, seen = job_of(gm.matmul, a, holding(a, "f16").T), job_of(gm.matmul, a, a.T)
+    keep(whole)
+    assert chosen(seen).tile == UNUSUAL.tile != chosen(job_of(gm.matmul, a, a.T, symmetric=True)).tile
+    keep(seen, gm.Config(tile=(64, 16, 64)))
+    assert (chosen(seen).tile, chosen(whole).tile) == ((64, 16, 64), UNUSUAL.tile)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_by_an_editor_is_read(encoding):
     path = keep(job())

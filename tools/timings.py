@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
-from gemmery.cli.benchmark.workloads import Workload, experts, fused, narrow_weights, scaled
+from gemmery.cli.benchmark.workloads import Workload, experts, fused, gram, narrow_weights, scaled
 from gemmery.kernels.spec import KernelSpec
 from gemmery.kernels.target import Target
 from gemmery.selection.choice import Choice
@@ -22,6 +22,7 @@ SEEDS = range(1000, 1020)
 """Only these random suites are fitted, so that every other seed stays unseen."""
 
 _SIZES = ((200, 4096, 4096), (1100, 7168, 1024), (3000, 2048, 256), (6000, 5120, 2048))
+_SQUARES = ((512, 4096), (1280, 1280), (3000, 64), (2048, 512), (3072, 3072), (6000, 128), (5120, 1024), (1024, 16384))
 FIXED = SUITES | {
     "more": [
         *(fused(*size, kind) for size in _SIZES for kind in ("gelu", "residual", "swiglu")),
@@ -32,6 +33,8 @@ FIXED = SUITES | {
             for count, gradient in ((8, False), (32, False), (8, True))
         ),
         *(narrow_weights(m, n, 4096) for m in (32, 64, 128, 200) for n in (2048, 14336)),
+        *(gram(*size, "bf16", symmetric=True) for size in _SQUARES),
+        *(gram(*size, dtype, symmetric=True) for size in _SQUARES[:4] for dtype in ("f32", "f64")),
     ]
 }
 """`more` has the kinds of product that the random suites lack, at sizes that the fixed ones do."""

@@ -22,7 +22,7 @@ from gemmery.runtime.memo import Memo
 from gemmery.runtime.pipeline import look_up, prepare
 from gemmery.runtime.request import Request, validate
 
-_FIXED = frozenset(("out_dtype", "epilogue", "precision", "batch_invariant", "config", "multiple"))
+_FIXED = frozenset(("out_dtype", "epilogue", "precision", "batch_invariant", "symmetric", "config", "multiple"))
 _DEFAULTED = ("alpha", "beta")
 
 
@@ -98,7 +98,7 @@ class Plan:
         return shaped(call, framework_of(arrays[0]).run_planned(call, launcher, arrays, addresses))
 
     def _check(self, other: Launcher) -> None:
-        """Only alignment, and the layout of `out`, may differ from the plan's. Either may need another kernel."""
+        """Alignment, the layout of `out`, and whether B is A's transpose may differ. Each may need another kernel."""
         planned, given = self._launcher.job, other.job
         if other.gpu_index != self._launcher.gpu_index:
             raise DeviceError("these arrays are not on the device that the plan was made for")

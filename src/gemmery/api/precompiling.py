@@ -39,7 +39,8 @@ def precompile(
     """Compiles what `product(*operands, **keywords)` needs for each M in `rows`, and gives the number of kernels.
 
     The arrays are examples, and are never read. M varies in A and its scale, and in whichever of c,
-    args and out have M rows. The kernels are for the arrays' GPU, or for one that need not be here:
+    args and out have M rows. In a symmetric product, N varies with it.
+    The kernels are for the arrays' GPU, or for one that need not be here:
     `arch`, with `sms` multiprocessors.
     """
     if product is grouped_matmul:
@@ -58,7 +59,9 @@ def precompile(
 
 def sources_over(example: Job, rows: Iterable[int], config: Config | None, where: Gpu | Target) -> set[Source]:
     """Every M is planned, so nothing is assumed of how kernels are chosen. A real GPU may have tuning results."""
-    jobs, name = (_with_rows(example, m) for m in rows), None if isinstance(where, Target) else where.name
+    squares = [True] if example.signature.symmetric else [False, True] if example.own_transpose else [False]
+    jobs = (_with_rows(example, m, square) for m in rows for square in squares)
+    name = None if isinstance(where, Target) else where.name
     return {launch.source for job in jobs for launch in emit(job, select(job, config, target_of(where), name))}
 
 
@@ -89,7 +92,8 @@ def target_of(where: Gpu | Target) -> Target:
     return where if isinstance(where, Target) else where.target
 
 
-def _with_rows(example: Job, m: int) -> Job:
+def _with_rows(example: Job, m: int, square: bool) -> Job:
+    """With `square`, N varies too."""
     signature, views, places = example.signature, list(example.members[0].views), Places.of(example.signature)
     a, b = (views[place] for place in places.operands[:2])
     if a.shape[-2:-1] < (2,):
@@ -99,11 +103,15 @@ def _with_rows(example: Job, m: int) -> Job:
         )
     varying = [(place, -2) for place in (places.operands[0], places.scales[0])]
     varying += [(place, -1 if len(b.shape) == 1 else -2) for place in (*places.of_result, *places.outs)]
+    if square:
+        of_columns = *places.operands[1:], *places.scales[1:], *places.of_result, *places.outs
+        varying += [(place, -1) for place in of_columns]
     for place, axis in varying:
         if place is not None and len((view := views[place]).shape) >= -axis and view.shape[axis] > 1:
             extent = m if view.shape[axis] == a.shape[-2] else ceil_div(m, SCALE_BLOCK)
             views[place] = _resized(view, axis % len(view.shape), extent)
-    return Job(signature, [build_member(signature, tuple(views))])
+    own_transpose = square and example.own_transpose
+    return Job(signature, [build_member(signature, tuple(views), own_transpose)], own_transpose)
 
 
 def _resized(view: View, axis: int, extent: int) -> View:

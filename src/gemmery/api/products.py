@@ -29,6 +29,7 @@ def matmul(
     args: Sequence[Any] = _NO_ARGS,
     precision: str | None = None,
     batch_invariant: bool = False,
+    symmetric: bool = False,
     config: Config | None = None,
 ) -> Array:
     """epilogue(alpha·a·b + beta·c, *args), rounded once, by numpy.matmul's rules for batches and vectors.
@@ -45,19 +46,24 @@ def matmul(
         args: Its further arguments: numbers, or arrays that broadcast against the result.
         precision: "tf32" or "bf16x6" for f32 inputs, "fast_accumulate" for fp8.
         batch_invariant: Whether a row's bits must not depend on M or on the other rows.
+        symmetric: Promises a symmetric result, whose lower triangle is then mirrored. `x @ x.T` needs no promise.
         config: Fixes any part of the kernel.
     """
     if (
         are_eager_tensors(a, b)
         and c is beta is out is out_dtype is epilogue is precision is config is None  # type: ignore[comparison-overlap]
-        and (args is _NO_ARGS and batch_invariant is False and type(alpha) is float and alpha == 1)
+        and (args is _NO_ARGS and batch_invariant is symmetric is False and type(alpha) is float and alpha == 1)
     ):
         for shortcut in MEMO.shortcuts.get((a.shape, b.shape), ()):  # type: ignore[union-attr]
             if (result := shortcut(a, b)) is not None:
                 return result
     return execute(
         bind_matmul(
-            a, b, options=Options(c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config)
+            a,
+            b,
+            options=Options(
+                c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
+            ),
         )
     )
 
@@ -75,6 +81,7 @@ def grouped_matmul(
     args: Sequence[Any] = _NO_ARGS,
     precision: str | None = None,
     batch_invariant: bool = False,
+    symmetric: bool = False,
     config: Config | None = None,
 ) -> list[Array]:
     """The list of a[i] @ b[i], for matrices of unrelated shapes, computed together.
@@ -84,7 +91,11 @@ def grouped_matmul(
     """
     results: list[Array] = execute(
         bind_grouped(
-            a, b, options=Options(c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config)
+            a,
+            b,
+            options=Options(
+                c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
+            ),
         )
     )
     return results
@@ -104,6 +115,7 @@ def ragged_matmul(
     args: Sequence[Any] = _NO_ARGS,
     precision: str | None = None,
     batch_invariant: bool = False,
+    symmetric: bool = False,
     config: Config | None = None,
 ) -> Array:
     """Products over consecutive groups, whose cumulative `ends` stay on the device.
@@ -116,7 +128,9 @@ def ragged_matmul(
             a,
             b,
             ends,
-            options=Options(c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config),
+            options=Options(
+                c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
+            ),
         )
     )
 
@@ -136,6 +150,7 @@ def partitioned_matmul(
     args: Sequence[Any] = _NO_ARGS,
     precision: str | None = None,
     batch_invariant: bool = False,
+    symmetric: bool = False,
     config: Config | None = None,
 ) -> Array:
     """(partitions, M, N): the product over each slice of K, unsummed.
@@ -143,7 +158,7 @@ def partitioned_matmul(
     A slice is K // partitions long, rounded down to a `multiple`. The last one takes the rest. The other keywords are
     those of `matmul`.
     """
-    options = Options(c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config)
+    options = Options(c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config)
     return execute(bind_partitioned(a, b, partitions, multiple=multiple, options=options))
 
 

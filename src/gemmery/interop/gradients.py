@@ -110,7 +110,7 @@ def _differentiated(call: Call, tape: Tape) -> Differentiated:
 def saving(call: Call, tape: Tape) -> Call:
     """The forward pass, with what the backward pass needs as further outputs."""
     epilogue, signature = _differentiated(call, tape), call.signature
-    if not saved_count(epilogue):
+    if not saved_count(epilogue) or signature.symmetric:  # A promise is about the results alone: see `backward`.
         return call._replace(numbers=call.numbers[: signature.numbers])
     (program, constants), operand = forward_program(epilogue), dtype_of(call.inputs[0].dtype, "a")
     saved = (operand if epilogue.saves_partials else dtypes.accumulator_type(operand)).name
@@ -123,6 +123,9 @@ def saving(call: Call, tape: Tape) -> Call:
 def backward(library: Library, call: Call, tape: Tape, saved: Sequence[Any], of_results: Sequence[Any]) -> list[Any]:
     """The gradient of each input that needs one. In `of_results`, None stands for a result that was not used."""
     epilogue, count = _differentiated(call, tape), call.members
+    if call.signature.symmetric and saved_count(epilogue):  # What would be saved need not be symmetric.
+        whole = saving(call._replace(signature=call.signature._replace(symmetric=False)), tape)
+        saved = library.run(whole)[len(of_results) :]
     alike = defaultdict(list)
     for member in range(count):
         alike[tuple(each is not None for each in of_results[member::count])].append(member)

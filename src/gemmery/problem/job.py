@@ -47,6 +47,8 @@ class Job:
 
     signature: Signature
     members: Sequence[Member]
+    own_transpose: bool = False
+    """Whether B is A's transpose in the same memory."""
 
     @property
     def problems(self) -> list[Problem]:

@@ -37,6 +37,7 @@ class Signature(NamedTuple):
     """One for each output, as the caller gave it, or None."""
     precision: Any = None
     batch_invariant: bool = False
+    symmetric: bool = False
     partitions: tuple[int, int] | None = None
     """The count, and the multiple."""
     block: tuple[Any, ...] | None = None

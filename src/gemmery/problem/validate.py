@@ -17,6 +17,7 @@ from gemmery.problem.job import Job, Member
 from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
 from gemmery.problem.overlap import overlaps_itself
 from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
+from gemmery.problem.products import symmetric
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
 from gemmery.problem.signature import GROUPED, QUANTIZE, Places, Signature
@@ -25,14 +26,16 @@ from gemmery.problem.view import View
 PRECISIONS = {"tf32": (dtypes.F32,), "bf16x6": (dtypes.F32,), "fast_accumulate": dtypes.FP8}
 
 
-def build_job(signature: Signature, count: int, views_of: Callable[[int], tuple[View, ...]]) -> Job:
+def build_job(
+    signature: Signature, count: int, views_of: Callable[[int], tuple[View, ...]], own_transpose: bool = False
+) -> Job:
     """An error in a group names its member."""
     check_counts(signature)
     _check_options(signature)
     members: list[Member] = []
     for index in range(count):
         try:
-            members.append(build_member(signature, views_of(index)))
+            members.append(build_member(signature, views_of(index), own_transpose))
             if members[-1].dtypes != members[0].dtypes:
                 raise DTypeError(
                     f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: "
@@ -42,7 +45,7 @@ def build_job(signature: Signature, count: int, views_of: Callable[[int], tuple[
             if signature.product != GROUPED:
                 raise
             raise type(error)(f"problem {index}: {error}") from None
-    return Job(signature, members)
+    return Job(signature, members, own_transpose)
 
 
 def _check_options(signature: Signature) -> None:
@@ -53,7 +56,7 @@ def _check_options(signature: Signature) -> None:
 
 
 @lru_cache(maxsize=16384)
-def build_member(signature: Signature, views: tuple[View, ...]) -> Member:
+def build_member(signature: Signature, views: tuple[View, ...], own_transpose: bool = False) -> Member:
     """`views` may stop before the outputs, which are then laid out packed."""
     if signature.product == QUANTIZE:
         return Member(*quantization_of(signature, views), len(signature.out_dtypes))
@@ -86,6 +89,10 @@ def build_member(signature: Signature, views: tuple[View, ...]) -> Member:
         unread_args=frozenset(range(len(args)) if no_groups else unread),
         ends=ends,
     )
+    if signature.symmetric:
+        problem = symmetric.as_promised(problem, geometry.result, min(len(a.shape), len(b.shape)) < 2)
+    elif own_transpose:
+        problem = symmetric.where_seen(problem, len(places.of_result))
     check_launches(problem)
     return Member(problem, (*views[: places.inputs], *outs), len(outs))
 

@@ -46,6 +46,7 @@ class Options(NamedTuple):
     args: Sequence[Any] = ()
     precision: str | None = None
     batch_invariant: bool = False
+    symmetric: bool = False
     config: Config | None = None
 
 
@@ -65,7 +66,7 @@ def bind_partitioned(a: Any, b: Any, partitions: int, *, multiple: int = 1, opti
 def bind(
     product: str, a: Any, b: Any, options: Options, ends: Any = None, partitions: tuple[int, int] | None = None
 ) -> Call:
-    c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, config = options
+    c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config = options
     if beta is None:
         beta = 0.0 if c is None else 1.0
     if not isinstance(alpha, NUMBER_TYPES) or not isinstance(beta, NUMBER_TYPES):
@@ -76,6 +77,8 @@ def bind(
         raise ConfigError(f"beta is {beta}, but there is no c to scale: pass c=, which may be out itself")
     if config is not None and type(config) is not Config:
         raise ConfigError(f"config must be a gm.Config, not {config!r}")
+    if symmetric is not False and symmetric not in (False, True):
+        raise ConfigError(f"symmetric must be True or False, not {symmetric!r}")
     numbers = [float(alpha), float(beta)]
     inputs: list[Any]
     operands: tuple[OperandSignature, ...]
@@ -121,6 +124,7 @@ def bind(
         out_dtypes,
         precision,
         batch_invariant,
+        bool(symmetric),
         partitions,
         None,
     )

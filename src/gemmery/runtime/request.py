@@ -9,6 +9,7 @@ from gemmery.errors import DeviceError, ShapeError
 from gemmery.kernels.config import Config
 from gemmery.problem.dtypes import ALL_TYPES, OPERAND_TYPES, dtype_of
 from gemmery.problem.job import Job
+from gemmery.problem.products.symmetric import is_own_transpose
 from gemmery.problem.signature import QUANTIZE, Places, Signature
 from gemmery.problem.validate import build_job
 from gemmery.problem.view import View
@@ -30,6 +31,8 @@ class Request(NamedTuple):
     layouts: tuple[Layout, ...]
     """Of the inputs, and of any outputs that the caller gave."""
     host: Backend
+    own_transpose: bool = False
+    """Whether B is A's transpose in the same memory."""
 
     def gpu_index(self) -> int | None:
         """None for host arrays."""
@@ -49,13 +52,19 @@ def request_of(library: ArrayLibrary, call: Call) -> tuple[Request, list[Any], l
     inputs = call.inputs
     arrays = inputs if call.outs is None else inputs + call.outs
     layouts, addresses = library.inspect(arrays, len(inputs))
-    fields = call.signature, call.config, call.members, library, tuple(layouts), host_backend.get()
+    own_transpose = addresses[0] in addresses[1:3] and is_own_transpose(call.signature, layouts, addresses)
+    fields = call.signature, call.config, call.members, library, tuple(layouts), host_backend.get(), own_transpose
     return _new(Request, fields), arrays, addresses
 
 
 def validate(request: Request) -> Job:
     signature, members = request.signature, request.members
-    return build_job(signature, members, lambda i: _views(signature, request.library, request.layouts[i::members]))
+    return build_job(
+        signature,
+        members,
+        lambda i: _views(signature, request.library, request.layouts[i::members]),
+        request.own_transpose,
+    )
 
 
 @lru_cache(maxsize=16384)

@@ -6,6 +6,7 @@ import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
@@ -30,12 +31,12 @@ def select(job: Job, config: Config | None, target: Target, gpu_name: str | None
     if not job.problems:
         return []
     if gpu_name and not job.signature.batch_invariant and os.path.isdir(store.store_directory()):
-        entry = store.Entry.of(gpu_name, target, job, config)
-        try:
-            if tuned := entry.read():
-                return _by_estimate(job, tuned, target)
-        except ConfigError as error:
-            warnings.warn(f"gemmery ignores {entry.path.name}: {error}", stacklevel=1)
+        for entry in store.Entry.of(gpu_name, target, job, config).with_fallbacks():
+            try:
+                if tuned := entry.read():
+                    return _by_estimate(job, tuned, target)
+            except ConfigError as error:
+                warnings.warn(f"gemmery ignores {entry.path.name}: {error}", stacklevel=1)
     return _by_estimate(job, config, target)
 
 
@@ -54,8 +55,16 @@ def _by_estimate(job: Job, config: Config, target: Target) -> list[Choice]:
     check_options(problems[0], config)
     if job.grouped:
         return list(_for_group(problems, config, target))
-    found = [(part, approaches_of(part, config, target)) for part in problems[0].simplified()]
-    return [choose(among) for part, among in found if not part.is_empty]
+    return [choice for part in problems[0].simplified() if (choice := _for_problem(part, config, target))]
+
+
+def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | None:
+    ways = [approaches_of(problem, config, target)]
+    if problem.product.equivalent and config.split_k in (None, 1):
+        ways.append(
+            approaches_of(replace(problem, product=problem.product.equivalent), replace(config, split_k=1), target)
+        )
+    return None if problem.is_empty else min(map(choose, ways), key=lambda choice: choice.cycles)
 
 
 def _for_group(problems: Sequence[Problem], config: Config, target: Target) -> Iterator[Choice]:

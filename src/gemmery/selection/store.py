@@ -39,6 +39,11 @@ class Entry:
     def of(gpu: str, target: Target, job: Job, asked: Config) -> Entry:
         return Entry(f"{gpu}, {target.sms} multiprocessors", _described(job, asked), asked)
 
+    def with_fallbacks(self) -> list[Entry]:
+        """A product that is seen to be symmetric takes the result of a whole one, until it has its own."""
+        whole = {name: value for name, value in self.problem.items() if name != "symmetric"}
+        return [self, Entry(self.gpu, whole, self.asked)] if self.problem.get("symmetric") == "seen" else [self]
+
     @property
     def path(self) -> Path:
         return store_directory() / f"{_digest([self.gpu, self.problem])}.json"
@@ -91,6 +96,7 @@ def _described(job: Job, asked: Config) -> dict[str, Any]:
             str(i): _steps(operand.function) for i, operand in enumerate(signature.operands) if operand.function
         },
         "precision": job.problems[0].precision,
+        "symmetric": job.problems[0].product.is_symmetric and ("promised" if signature.symmetric else "seen"),
         "partitions": signature.partitions,
         "zero_alpha": signature.zero_alpha,
         "config": asked.given(),

@@ -17,10 +17,11 @@ import gemmery as gm
 _FIRST_CALL = """
 import time, torch
 a = torch.randn(4096, 4096, device="cuda", dtype=torch.bfloat16)
+b = a.clone().T
 torch.cuda.synchronize()
 import gemmery as gm
 start = time.perf_counter()
-gm.matmul(a, a.T)
+gm.matmul(a, b)
 print(time.perf_counter() - start)
 """
 _IMPORT = "import time; start = time.perf_counter(); import gemmery; print(time.perf_counter() - start)"

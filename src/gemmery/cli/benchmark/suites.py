@@ -1,7 +1,17 @@
 """The benchmark's fixed suites."""
 
 import gemmery as gm
-from gemmery.cli.benchmark.workloads import Workload, dense, experts, fused, grouped, invariant, narrow_weights, scaled
+from gemmery.cli.benchmark.workloads import (
+    Workload,
+    dense,
+    experts,
+    fused,
+    gram,
+    grouped,
+    invariant,
+    narrow_weights,
+    scaled,
+)
 from gemmery.cli.problems import LAYOUTS
 
 _WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
@@ -71,6 +81,7 @@ SUITES: dict[str, list[Workload]] = {
     ],
     "bf16x6": [dense(side, side, side, "f32", "tt", precision="bf16x6") for side in (4096, 8192)],
     "fp8-weights": [narrow_weights(m, n, k) for n, k in _WEIGHTS for m in (1, 16)],
+    "symmetric": [gram(8192, 8192, "bf16"), gram(4096, 4096, "bf16"), gram(2048, 8192, "bf16", batch=8)],
     "mma": [dense(4096, 4096, 4096, "bf16", config=gm.Config(mainloop="mma"))],
 }
 SUITES["invariant"] = [invariant(workload) for workload in SUITES["large"] + SUITES["decode"]]

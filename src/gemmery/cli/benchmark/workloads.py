@@ -80,6 +80,17 @@ def dense(
     )
 
 
+def gram(m: int, k: int, dtype: str, batch: int = 0, layout: str = "t", **keywords: Any) -> Workload:
+    """x @ x.T, whose FLOPs count as those of its lower triangle."""
+
+    def make(arrays: Arrays) -> Arguments:
+        x = _matrix(arrays, (*[batch] * bool(batch), m, k), dtype, layout)
+        return (x, x.mT), keywords
+
+    name = f"{f'{batch} of ' if batch else ''}{m}x{k} {dtype} {layout} by its transpose"
+    return Workload(name, (batch or 1) * m * (m + 1) * k, make)
+
+
 def grouped(count: int, largest: int, dtype: str) -> Workload:
     sizes = [
         Size(*map(int, size)) for size in 8 * np.random.default_rng(count).integers(3, largest // 8 + 1, (count, 3))

@@ -31,10 +31,10 @@ def _axes(tensor: Any, k_at: int | None) -> Axes:
     return axes
 
 
-def _split_axis(operands: list[tuple[Any, Axes]], mesh_dim: int, may_split_k: bool) -> int | str | None:
+def _split_axis(operands: list[tuple[Any, Axes]], mesh_dim: int, whole: Axes) -> int | str | None:
     for tensor, axes in operands:
         placement = tensor.placements[mesh_dim]
-        if type(placement) is Shard and tensor.shape[placement.dim] > 1 and (may_split_k or axes[placement.dim] != K):
+        if type(placement) is Shard and tensor.shape[placement.dim] > 1 and axes[placement.dim] not in whole:
             return axes[int(placement.dim)]
     return None
 
@@ -59,11 +59,10 @@ def run_sharded(call: Call, run: Callable[[Call], list[Any]]) -> list[Any]:
     labelled = [
         (tensor, _axes(tensor, -1 if i == 0 else -2 if i < operands else None)) for i, tensor in enumerate(inputs)
     ]
-    # Partial sums cannot go through an epilogue, or each take C, so K is then gathered.
-    split = [
-        _split_axis(labelled[:operands], dim, signature.epilogue is None and not signature.has_c)
-        for dim in range(mesh.ndim)
-    ]
+    # Partial sums cannot go through an epilogue, or each take C, so K is then gathered. A mirror needs all rows.
+    whole: Axes = [K] if signature.epilogue or signature.has_c else []
+    whole += [-2, -1] * signature.symmetric
+    split = [_split_axis(labelled[:operands], dim, whole) for dim in range(mesh.ndim)]
 
     pieces = []
     for tensor, axes in labelled:

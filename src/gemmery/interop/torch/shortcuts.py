@@ -10,6 +10,7 @@ from typing import Any
 from gemmery.interop import are_eager_tensors
 from gemmery.interop.torch.tensors import recogniser
 from gemmery.kernels import cache
+from gemmery.problem.products.symmetric import is_own_transpose
 from gemmery.problem.signature import MATMUL, OperandSignature
 from gemmery.problem.view import WIDEST_ACCESS
 from gemmery.runtime.call import Call
@@ -31,11 +32,16 @@ def shortcut_of(call: Call, launcher: Launcher) -> Shortcut | None:
     allocate, written, kernels = launcher.results[0], launcher.library.written, launcher.kernels
     clobbers, launch = launcher.overlaps.clobber_inputs, launcher.launch
 
+    own_transpose = launcher.job.own_transpose
+    may_mirror = is_own_transpose(signature, launcher.request.layouts, (0, 0))
+
     def run(*tensors: Any) -> Any:
         addresses = addresses_of(*tensors)
         if not addresses or 0 in addresses or (addresses[0] | addresses[1] | addresses[-1]) % WIDEST_ACCESS:
             return None
         if host_backend.get() is not backend or (len(tensors) == 3 and clobbers(addresses)):
+            return None
+        if may_mirror and (addresses[0] == addresses[1]) is not own_transpose:
             return None
         cache.reuses[0] += kernels
         if len(tensors) == 3:

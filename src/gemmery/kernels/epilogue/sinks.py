@@ -1,5 +1,6 @@
 """The registry of sinks. A product names the one that it needs."""
 
 from gemmery.kernels.epilogue.base import Sink
+from gemmery.kernels.epilogue.mirror import Mirror
 
-SINKS = {"store": Sink()}
+SINKS = {"store": Sink(), "mirror": Mirror()}

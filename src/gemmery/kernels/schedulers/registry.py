@@ -7,10 +7,11 @@ from gemmery.kernels.schedulers.ragged_rows import RaggedRows
 from gemmery.kernels.schedulers.rectangular import Tiling
 from gemmery.kernels.schedulers.sliced import Sliced
 from gemmery.kernels.schedulers.split import Split
+from gemmery.kernels.schedulers.triangular import Triangular
 from gemmery.problem.products.base import Product
 
 SCHEDULERS: dict[str, type[Scheduler]] = {each.name: each for each in (Dense, Split, Grouped, RaggedRows, Sliced)}
-TILINGS = {"rectangular": Tiling()}
+TILINGS = {"rectangular": Tiling(), "triangular": Triangular()}
 
 
 def schedulers_of(product: Product) -> list[Scheduler]:

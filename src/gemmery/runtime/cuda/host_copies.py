@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -32,7 +33,8 @@ def _compact(view: View) -> View:
 
 
 def _compacted(job: Job) -> Job:
-    return Job(job.signature, [build_member(job.signature, tuple(map(_compact, each.views))) for each in job.members])
+    views = (tuple(map(_compact, member.views)) for member in job.members)
+    return replace(job, members=[build_member(job.signature, each, job.own_transpose) for each in views])
 
 
 class HostCopyBackend(CudaBackend):

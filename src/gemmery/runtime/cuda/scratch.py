@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import FLOATS, DType
 from gemmery.problem.job import Job
+from gemmery.problem.signature import Places
 from gemmery.runtime.cuda.backend import CudaExecutable
 from gemmery.runtime.cuda.driver import Gpu, api, check
 from gemmery.runtime.cuda.pool import STREAM, drain, pool_of
@@ -40,6 +41,9 @@ class Scratch:
             low, high = view.extent()
             offsets.append(self._size + round_up(-low, _ALIGNMENT) + view.misalignment)
             self._size = round_up(offsets[-1] + high, _ALIGNMENT)
+        if job.own_transpose:
+            a, b = Places.of(job.signature).operands
+            offsets[b] = offsets[a]
         count = min(max_sets, sets_for(self._size))
         self._base, workspace = allocate(count * self._size), allocate(workspace_bytes)
         self._sets = [[*(self._base + i * self._size + at for at in offsets), workspace] for i in range(count)]

@@ -1,0 +1,30 @@
+"""The sink of symmetric results: see mirror.cuh."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gemmery.kernels.cost import Constants, Features, Terms
+from gemmery.kernels.epilogue.base import Sink
+
+BLOCK = 128
+"""On the host, so many rows are mirrored at a time, and stay in the cache meanwhile."""
+
+
+class Mirror(Sink):
+    header = "epilogue/mirror.cuh"
+    takes_columns = False
+
+    def finish(self, out: NDArray[Any]) -> None:
+        bits = out.view(f"u{out.itemsize}")
+        for top in range(0, out.shape[-1], BLOCK):
+            rows = slice(top, top + BLOCK)
+            bits[..., :top, rows] = bits[..., rows, :top].mT
+            corner = bits[..., rows, rows]
+            corner[...] = np.where(np.tri(corner.shape[-1], dtype=bool), corner, corner.mT)
+
+    def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
+        own = constants.mirror
+        in_pieces = own.piece_tile + elements * own.piece_byte * kernels.out_size
+        return {"mirror": np.where(kernels.in_pieces, in_pieces, elements * own.run_element)}
