@@ -350,5 +350,5 @@ def test_a_read_only_cache_still_hits(folder, monkeypatch):
         raise OSError(errno.EROFS, "Read-only file system")
 
     assert compiles()
-    monkeypatch.setattr(cache.tempfile, "mkstemp", read_only)
+    monkeypatch.setattr("tempfile.mkstemp", read_only)
     assert [compiles(), compiles("new"), compiles("new")] == [False, True, True]

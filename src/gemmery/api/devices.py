@@ -11,7 +11,6 @@ from gemmery.problem.arithmetic import whole_number
 from gemmery.runtime.cuda.driver import Gpu, gpu
 from gemmery.runtime.cuda.host_copies import HostCopyBackend
 from gemmery.runtime.cuda.pool import MemoryPool, pool_of, resize_pool
-from gemmery.runtime.emulator.backend import EmulatorBackend
 from gemmery.runtime.hosts import NUMPY, host_backend, running_on
 
 
@@ -27,6 +26,8 @@ def device(
     if not match:
         raise DeviceError(f'the device must be "cpu", "cuda", "cuda:N" or "emulator", not {name!r}')
     if match[1] == "emulator":
+        from gemmery.runtime.emulator.backend import EmulatorBackend  # Its imports would slow every program's start.
+
         target = Target.named("sm_90" if arch is None else arch, 4 if sms is None else sms)
         return running_on(EmulatorBackend(target, whole_number("seed", seed or 0, 0, ConfigError)))
     if (arch, sms, seed) != (None, None, None):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
-from gemmery.api.products import call_of
+from gemmery.api.products import binder_of, call_of
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
 from gemmery.expr.derivative import as_function
 from gemmery.expr.program import INPUT, INTEGER, NUMBER, OPS, Program
@@ -16,6 +16,7 @@ from gemmery.kernels.config import Config
 from gemmery.kernels.emit import source_of
 from gemmery.problem.signature import Places, Signature
 from gemmery.runtime.arrays import layout_of
+from gemmery.runtime.call import Call, Options
 from gemmery.runtime.hosts import host_backend, running_on
 from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import Memo
@@ -24,6 +25,7 @@ from gemmery.runtime.request import Request, validate
 
 _FIXED = frozenset(("out_dtype", "epilogue", "precision", "batch_invariant", "symmetric", "config", "multiple"))
 _DEFAULTED = ("alpha", "beta")
+_FREE = frozenset(("c", "args", *_DEFAULTED))
 
 
 class Plan:
@@ -47,6 +49,7 @@ class Plan:
 
     def _adopt(self, launcher: Launcher) -> None:
         self._launcher, self._known = launcher, {launcher}
+        self._bind = binder_of("plan", self._product)
         self._memo = Memo()  # Its own, so that its kernels stay whatever else is called or tuned.
         self._memo.remember(launcher)
 
@@ -78,24 +81,33 @@ class Plan:
             result = self._shortcut(*operands) if out is None else self._shortcut(*operands, out)
             if result is not None:
                 return result
-        keywords["out"] = out
-        if not _FIXED.isdisjoint(keywords):
-            raise ConfigError(f"a plan fixes {', '.join(sorted(_FIXED & set(keywords)))}: make another plan")
         planned = self._launcher.request
         if host_backend.get() is not planned.host:
             with running_on(planned.host):
-                return self(*operands, **keywords)
-        if planned.signature.partitions and len(operands) < 3:
-            keywords.setdefault("partitions", planned.signature.partitions[0])
-        call = call_of("plan", self._product, operands, self._keywords | keywords)
+                return self(*operands, out=out, **keywords)
+        if _FREE.issuperset(keywords) and not planned.signature.partitions:
+            call = self._bind(*operands, options=Options(out=out, **self._keywords | keywords))
+        else:
+            call = self._bind_slowly(operands, keywords | {"out": out})
         if call.members != planned.members:
             raise ShapeError(f"the plan is for {planned.members} problems, not {call.members}")
-        library = library_of(call.inputs + (call.outs or []), "a plan")
+        framework = framework_of(call.inputs[0])
+        library = framework.library_for(call.inputs if call.outs is None else call.inputs + call.outs)
+        if isinstance(library, str):
+            raise ConfigError(f"a plan {library}")
         launcher, arrays, addresses = look_up(library, call, self._memo)
         if launcher not in self._known:
             self._check(launcher)
             self._known = {self._launcher, launcher}
-        return shaped(call, framework_of(arrays[0]).run_planned(call, launcher, arrays, addresses))
+        return shaped(call, framework.run_planned(call, launcher, arrays, addresses))
+
+    def _bind_slowly(self, operands: tuple[Any, ...], keywords: dict[str, Any]) -> Call:
+        """For operands that are given by name, and for the count of partitions, which may be left out."""
+        if fixed := _FIXED.intersection(keywords):
+            raise ConfigError(f"a plan fixes {', '.join(sorted(fixed))}: make another plan")
+        if (partitions := self._launcher.request.signature.partitions) and len(operands) < 3:
+            keywords.setdefault("partitions", partitions[0])
+        return call_of("plan", self._product, operands, self._keywords | keywords)
 
     def _check(self, other: Launcher) -> None:
         """Alignment, the layout of `out`, and whether B is A's transpose may differ. Each may need another kernel."""

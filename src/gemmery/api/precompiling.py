@@ -20,7 +20,6 @@ from gemmery.problem.validate import build_member
 from gemmery.problem.view import View
 from gemmery.runtime.cuda import compiler
 from gemmery.runtime.cuda.driver import Gpu, gpu
-from gemmery.runtime.emulator import compiler as host_compiler
 from gemmery.runtime.request import validate
 from gemmery.selection.select import emit, select
 
@@ -52,7 +51,9 @@ def precompile(
     example, backend = validate(request), request.backend()
     example = backend.admit(example, call.config) if backend.target else example
     if backend.target and not backend.gpu and arch is None and sms is None:
-        return len(set(map(host_compiler.entry_of, sources_over(example, counts, call.config, backend.target))))
+        from gemmery.runtime.emulator.compiler import entry_of
+
+        return len(set(map(entry_of, sources_over(example, counts, call.config, backend.target))))
     where = destination(arch, sms, backend.gpu)
     return compiler.compile_all(sources_over(example, counts, call.config, where), target_of(where))
 

@@ -8,12 +8,14 @@ from typing import Any
 from gemmery.errors import ConfigError
 from gemmery.interop import are_eager_tensors, execute
 from gemmery.kernels.config import Config
-from gemmery.runtime.call import Call, Options, bind_grouped, bind_matmul, bind_partitioned, bind_ragged
+from gemmery.problem.signature import MATMUL
+from gemmery.runtime.call import Call, Options, bind, bind_grouped, bind_matmul, bind_partitioned, bind_ragged
 from gemmery.runtime.memo import MEMO
 
 Array = Any
 """NumPy's, PyTorch's, CuPy's or JAX's. An operand may also be a gm.Scaled or a gm.Mapped."""
 _NO_ARGS = ()
+_new = tuple.__new__
 
 
 def matmul(
@@ -50,22 +52,15 @@ def matmul(
         config: Fixes any part of the kernel.
     """
     if (
-        are_eager_tensors(a, b)
-        and c is beta is out is out_dtype is epilogue is precision is config is None  # type: ignore[comparison-overlap]
+        c is beta is out is out_dtype is epilogue is precision is config is None  # type: ignore[comparison-overlap]
+        and are_eager_tensors(a, b)
         and (args is _NO_ARGS and batch_invariant is symmetric is False and type(alpha) is float and alpha == 1)
     ):
         for shortcut in MEMO.shortcuts.get((a.shape, b.shape), ()):  # type: ignore[union-attr]
             if (result := shortcut(a, b)) is not None:
                 return result
-    return execute(
-        bind_matmul(
-            a,
-            b,
-            options=Options(
-                c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
-            ),
-        )
-    )
+    options = c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
+    return execute(bind(MATMUL, a, b, _new(Options, options)))
 
 
 def grouped_matmul(
@@ -170,11 +165,16 @@ _BINDERS: dict[Callable[..., Any], Callable[..., Call]] = {
 }
 
 
-def call_of(user: str, product: Callable[..., Any], operands: Sequence[Any], keywords: dict[str, Any]) -> Call:
-    """Binds `product(*operands, **keywords)` for a function that takes a product as its argument, and runs nothing."""
+def binder_of(user: str, product: Callable[..., Any]) -> Callable[..., Call]:
+    """For a function that takes a product as its argument."""
     if product not in tuple(_BINDERS):
         names = ", gm.".join(each.__name__ for each in _BINDERS)
         raise ConfigError(f"{user} takes one of gm.{names}, not {getattr(product, '__name__', product)!r}")
+    return _BINDERS[product]
+
+
+def call_of(user: str, product: Callable[..., Any], operands: Sequence[Any], keywords: dict[str, Any]) -> Call:
+    """Binds `product(*operands, **keywords)`, and runs nothing."""
     own = dict(keywords)
     options = Options(**{name: own.pop(name) for name in keywords if name in Options._fields})
-    return _BINDERS[product](*operands, **own, options=options)
+    return binder_of(user, product)(*operands, **own, options=options)

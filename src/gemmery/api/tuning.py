@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from gemmery.api.products import call_of
 from gemmery.errors import ConfigError, DeviceError, ShapeError
@@ -12,10 +12,12 @@ from gemmery.kernels.config import Config
 from gemmery.problem.job import Job
 from gemmery.runtime.call import Call
 from gemmery.runtime.cuda.driver import Gpu
-from gemmery.runtime.cuda.tuner import Outcome, search
 from gemmery.runtime.memo import MEMO
 from gemmery.runtime.request import validate
 from gemmery.selection.store import Entry
+
+if TYPE_CHECKING:
+    from gemmery.runtime.cuda.tuner import Outcome
 
 
 def tune(product: Callable[..., Any], *operands: Any, **keywords: Any) -> Config:
@@ -37,6 +39,8 @@ def on_gpu(call: Call) -> tuple[Job, Gpu]:
 
 def tune_and_keep(product: Callable[..., Any], operands: tuple[Any, ...], keywords: dict[str, Any]) -> Outcome:
     from rich import console, progress
+
+    from gemmery.runtime.cuda.tuner import search
 
     call = call_of("tune", product, operands, keywords)
     if not call.members:

@@ -100,7 +100,7 @@ class Recorder:
         return self._steps.setdefault((what, tuple(operands)), len(self._steps))
 
     def leaf(self, what: str, index: int) -> int:
-        return self.apply(what, (index,))
+        return self._steps.setdefault((what, (index,)), len(self._steps))
 
     def program(self, results: Sequence[int]) -> Program:
         return Program(tuple(self._steps), tuple(results))

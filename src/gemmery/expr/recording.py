@@ -22,8 +22,7 @@ _EXACT_IN_DOUBLE, _INT64_END = 2**53, 2**63
 
 class Recording(Recorder):
     def __init__(self, numbers: list[float]) -> None:
-        super().__init__()
-        self._numbers = numbers
+        self._steps, self._numbers = {}, numbers
 
     def stand_in(self, step: int) -> Any:
         return Traced(self, step)
@@ -58,7 +57,10 @@ class Recording(Recorder):
         return self.leaf(kind, len(self._numbers) - 1)
 
     def call(self, op: str, *operands: object) -> Any:
-        step = self.apply(op, [self.step_of(operand) for operand in operands])
+        taken: tuple[int, ...] = ()
+        for operand in operands:  # This runs on every call, so the usual case is spelt out.
+            taken += (operand.step if type(operand) is Traced and operand.recording is self else self.step_of(operand),)
+        step = self._steps.setdefault((op, taken), len(self._steps))
         if step >= MAX_STEPS:
             raise ConfigError(f"an element-wise function may have {MAX_STEPS} steps at most: apply the rest afterwards")
         return self.stand_in(step)

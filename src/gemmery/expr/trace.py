@@ -39,11 +39,12 @@ def trace(
     if not callable(function):
         raise ConfigError(f"{role} must be a function, such as gm.ops.relu, not {function!r}")
     recording = new_recording(numbers)
-    inputs = iter(range(len(parameters)))
-    values = [
-        recording.stand_in(recording.leaf(INPUT, next(inputs)) if p is None else recording.step_of(p))
-        for p in parameters
-    ]
+    values, inputs = [], 0
+    for parameter in parameters:
+        values.append(
+            recording.stand_in(recording.leaf(INPUT, inputs) if parameter is None else recording.step_of(parameter))
+        )
+        inputs += parameter is None
     try:
         result = recording.run(function, values)
     except GemmError:
@@ -53,7 +54,9 @@ def trace(
     several = isinstance(result, tuple)
     if result is None or (several and not result):
         raise ConfigError(f"{role} returns nothing: return the result, or a tuple of results")
-    return recording.program([recording.step_of(value) for value in (result if several else [result])]), several
+    return recording.program(
+        [recording.step_of(each) for each in result] if several else [recording.step_of(result)]
+    ), several
 
 
 def _explained(error: Exception, function: Callable[..., Any], role: str, values: list[Any]) -> ConfigError:
@@ -61,7 +64,7 @@ def _explained(error: Exception, function: Callable[..., Any], role: str, values
         inspect.signature(function).bind(*values)
     except TypeError:
         return ConfigError(
-            f"{role} must take {len(values)} parameter(s): one for each sum or operand, then one for each of args"
+            f"{role} must take {len(values)} parameter(s): one for each product or operand, then each of args"
         )
     except ValueError:
         pass  # A built-in with no signature.

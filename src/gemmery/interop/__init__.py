@@ -7,7 +7,6 @@ from importlib import import_module
 from typing import Any
 
 from gemmery.errors import ConfigError, DTypeError
-from gemmery.expr.trace import dynamo_is_tracing
 from gemmery.problem.signature import GROUPED
 from gemmery.runtime.arrays import ArrayLibrary
 from gemmery.runtime.call import Call
@@ -42,11 +41,13 @@ def execute(call: Call) -> Any:
     if not call.members:
         return []
     first = call.inputs[0]
-    if dynamo_is_tracing() and isinstance(first, sys.modules["torch"].Tensor):
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(first, torch.Tensor):
         from gemmery.interop.torch import operator  # Dynamo would guard on a look-up, and cannot import by name.
 
         return shaped(call, operator.run(call))
-    return shaped(call, (_by_type.get(type(first)) or framework_of(first)).run(call))
+    outs = (_by_type.get(type(first)) or framework_of(first)).run(call)
+    return shaped(call, outs) if call.several or call.signature.product == GROUPED else outs[0]
 
 
 def shaped(call: Call, outs: list[Any]) -> Any:

@@ -12,7 +12,6 @@ import hashlib
 import os
 import re
 import stat
-import tempfile
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
@@ -122,6 +121,8 @@ def export(directory: Path) -> int:
 
 def check_writable() -> None:
     """Raises OSError now, where `binary_of` would go on in silence."""
+    import tempfile
+
     failed_writes.clear()
     _kernels().mkdir(mode=0o700, parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=_kernels()).close()
@@ -183,6 +184,8 @@ def _is_private_group(gid: int) -> bool:
 
 
 def write_atomically(path: Path, data: bytes, mode: int | None = None) -> None:
+    import tempfile  # Its imports would slow every program's start.
+
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     descriptor, temporary = tempfile.mkstemp(dir=path.parent, suffix=".partial")
     try:

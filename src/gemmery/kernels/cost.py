@@ -27,7 +27,8 @@ class Features(SimpleNamespace):
         return Features(**{name: column.reshape(-1, 1, 1, 1) for name, column in zip(rows[0], table, strict=True)})
 
     def of_kernels(self, indices: Sequence[int]) -> Features:
-        return Features(**{name: column[list(indices)] for name, column in vars(self).items()})
+        chosen = np.asarray(indices)
+        return Features(**{name: column[chosen] for name, column in vars(self).items()})
 
 
 class Shape(NamedTuple):
@@ -72,7 +73,7 @@ class TileCost(NamedTuple):
 
 def soft_max(norm: float, *costs: Any) -> Any:
     """Of costs that partly hide behind each other. A norm of 1 would add them, and infinity take the largest."""
-    return sum(cost**norm for cost in costs) ** (1 / norm)
+    return sum(cost**norm for cost in sorted(costs, key=np.size)) ** (1 / norm)  # Small arrays first, for speed.
 
 
 def total(costs: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from gemmery.kernels.source import Definitions, define_struct
 from gemmery.problem.dtypes import F32, F64, I32, DType
@@ -35,7 +36,7 @@ class Fragment:
         ]
         return sum(row for row, _ in moves), sum(column for _, column in moves)
 
-    @property
+    @cached_property
     def extent(self) -> Move:
         row, column = self.element(self.lanes - 1, self.values - 1)
         return row + 1, column + 1

@@ -110,7 +110,7 @@ class KernelSpec(Parts, ABC):
         a, b = (round_up(self.shared_tile(side).bytes, BANK_ROW) for side in (0, 1))
         return a, b
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         return sum(self.tile_bytes)
 
@@ -141,14 +141,14 @@ class KernelSpec(Parts, ABC):
     @property
     def band(self) -> int:
         """Tall enough that the tiles which run together form a square, and so share the most."""
-        rows, columns = self.cluster_tile
-        return DEFAULT_BAND if rows >= columns else 2 * DEFAULT_BAND
+        tall = self.tile[0] * self.cluster[0] >= self.tile[1] * self.cluster[1]
+        return DEFAULT_BAND if tall else 2 * DEFAULT_BAND
 
     @property
     def resident_clusters(self) -> int:
         """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
-        usable = self.target.sms if self.cluster_size <= 2 else self.target.sms * 10 // 11
-        return max(1, usable * self.resident_blocks // self.cluster_size)
+        size, sms = self.cluster_size, self.target.sms
+        return max(1, (sms if size <= 2 else sms * 10 // 11) * self.resident_blocks // size)
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """The clusters' tiles down and across one matrix."""

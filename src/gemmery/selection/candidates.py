@@ -18,12 +18,18 @@ class Candidates:
     @cached_property
     def features(self) -> Features:
         """The clusters of one tile are neighbours, and share most of theirs."""
-        shared, rows, last = self.specs[0].operands.features() | self.specs[0].epilogue.features(), [], None
-        for spec in self.specs:
-            if last is None or spec.store is not last.store:
-                last, of_tile = spec, shared | spec.tile_features()
-            rows.append(of_tile | spec.cluster_features())
-        return Features.of(rows)
+        tiles: list[dict[str, float]] = []
+        of_spec = []
+        for spec, before in zip(self.specs, (None, *self.specs), strict=False):
+            if before is None or spec.store is not before.store:
+                tiles.append(spec.tile_features())
+            of_spec.append(len(tiles) - 1)
+        shared = self.specs[0].operands.features() | self.specs[0].epilogue.features()
+        return Features(
+            **vars(Features.of([shared]).of_kernels([0] * len(of_spec))),
+            **vars(Features.of(tiles).of_kernels(of_spec)),
+            **vars(Features.of([spec.cluster_features() for spec in self.specs])),
+        )
 
     @property
     def may_spill(self) -> bool:

@@ -30,10 +30,10 @@ def _through_operator(call: Call) -> list[Any]:
 class PyTorch(Framework):
     def run(self, call: Call) -> list[Any]:
         tensors = call.inputs if call.outs is None else call.inputs + call.outs
-        if self.library_for(tensors) is not TENSORS or internals.is_traced() or internals.any_autocast():
+        if self.library_for(tensors) is not TENSORS or internals.is_watched():
             return _through_operator(call)
         launcher, tensors, addresses = pipeline.look_up(TENSORS, call)
-        is_bare = call.signature == _BARE and call.numbers[0] == 1 and not (call.config or call.outs)
+        is_bare = call.outs is None and call.signature == _BARE and call.numbers[0] == 1 and call.config is None
         if is_bare and (shortcut := shortcut_of(call, launcher)):
             MEMO.remember_shortcut((tensors[0].shape, tensors[1].shape), shortcut)
         return pipeline.launch(call, launcher, tensors, addresses)

@@ -52,6 +52,11 @@ def is_traced() -> bool:
     return bool(torch.compiler.is_dynamo_compiling() or dispatch_modes() or jit_is_tracing())
 
 
+def is_watched() -> bool:
+    """Likewise, or whether autocast is on. Not for use under torch.compile."""
+    return bool(any_autocast() or dispatch_modes() or jit_is_tracing())
+
+
 def tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     """A check that tensors are like these, in C++, or None where there is none.
 

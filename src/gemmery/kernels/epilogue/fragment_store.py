@@ -20,7 +20,7 @@ from gemmery.problem.view import WIDEST_ACCESS
 ROWS = 16
 
 
-@dataclass(frozen=True)
+@dataclass
 class FragmentStore(Store):
     epilogue: Epilogue
     tile: tuple[int, int]

@@ -7,7 +7,6 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -114,6 +113,8 @@ def compile_all(
 
     Threads are enough: NVRTC runs in parallel, and cuda-bindings lets go of the GIL around it.
     """
+    from concurrent.futures import ThreadPoolExecutor  # It imports logging, which would slow every program's start.
+
     distinct = {(source.head, source.body): source for source in sources}.values()
     _nvrtc()
     with ThreadPoolExecutor(usable_cores()) as pool:

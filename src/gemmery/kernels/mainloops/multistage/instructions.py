@@ -25,7 +25,9 @@ class Instruction:
 
     def __post_init__(self) -> None:
         (m, k), (n, b_k) = self.a.extent, self.b.extent
-        elements = {self.c.element(lane, value) for lane in range(self.c.lanes) for value in range(self.c.values)}
+        elements = {(0, 0)}
+        for down, across in self.c.lane_bits + self.c.value_bits:
+            elements |= {(row + down, column + across) for row, column in elements}
         if k != b_k or self.c.extent != (m, n) or not len(elements) == m * n == self.c.lanes * self.c.values:
             raise ValueError(f"the fragments of instruction {self.shape} do not fit together")
 

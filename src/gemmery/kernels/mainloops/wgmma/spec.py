@@ -65,21 +65,25 @@ class WgmmaSpec(KernelSpec):
             )
         if self.width // 2 + WORKING_REGISTERS > REGISTER_FILE // self.threads:
             yield "an instruction's accumulators must fit the registers at launch: use fewer warps, or a narrower tile"
-        yield from self._cluster_faults(self.cluster)
+        if fault := self._cluster_fault(self.cluster):
+            yield fault
         yield from super()._faults()
 
-    def _cluster_faults(self, cluster: tuple[int, int]) -> Iterator[str]:
+    def _cluster_fault(self, cluster: tuple[int, int]) -> str | None:
         if cluster[0] * cluster[1] > MAX_CLUSTER:
-            yield f"a cluster has {MAX_CLUSTER} blocks at most"
-        for side, sharers in enumerate(reversed(cluster)):
-            if (lines := self.tile[side if self._is_k_major(side) else 2]) % (8 * sharers):
-                yield f"{sharers} blocks cannot each load a multiple of 8 of the {lines} lines that they share"
+            return f"a cluster has {MAX_CLUSTER} blocks at most"
+        for tile, sharers in zip(self._shared_tiles, cluster[::-1], strict=True):
+            if (lines := tile.extent if tile.k_major else tile.depth) % (8 * sharers):
+                return f"{sharers} blocks cannot each load a multiple of 8 of the {lines} lines that they share"
+        return None
 
     def in_cluster(self, cluster: tuple[int, int]) -> WgmmaSpec | str:
         """Far quicker than making it anew, which a first call would do hundreds of times."""
+        if cluster == self.cluster:
+            return self
         spec = object.__new__(WgmmaSpec)
-        vars(spec).update(vars(self), cluster=cluster, spare_registers=self.spare_registers)
-        return next(self._cluster_faults(cluster), spec)
+        object.__setattr__(spec, "__dict__", vars(self) | {"cluster": cluster, "spare_registers": self.spare_registers})
+        return self._cluster_fault(cluster) or spec
 
     @property
     def config(self) -> Config:
@@ -216,9 +220,15 @@ class WgmmaSpec(KernelSpec):
         """A tf32 A can be transposed on its way through registers."""
         return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.a_in_registers))
 
+    @cached_property
+    def _shared_tiles(self) -> list[SharedTile]:
+        operands, (*extents, depth) = self.operands, self.tile
+        return [
+            SharedTile(operands[i].element, self._is_k_major(i), extents[i], depth, operands.count(i)) for i in (0, 1)
+        ]
+
     def shared_tile(self, side: int) -> SharedTile:
-        element, count = self.operands[side].element, self.operands.count(side)
-        return SharedTile(element, self._is_k_major(side), self.tile[side], self.tile[2], count)
+        return self._shared_tiles[side]
 
     def thread_copy(self, side: int) -> ThreadCopy:
         load = self.operands[side]
