@@ -70,6 +70,18 @@ print(torch.compile(gm.matmul, fullgraph=True, backend="eager")(torch.ones(3), t
     assert "3." in run("torch", "-c", program)
 
 
+def test_compiling_never_walks_the_loaded_modules():
+    """Another thread may import one meanwhile."""
+    program = """
+import torch, gemmery as gm
+def product(a):
+    return gm.matmul(a, a) + gm.matmul(a, a, epilogue=lambda s: s * gm.ops.sqrt(4.0))
+guards = torch._dynamo.explain(product)(torch.ones(3)).out_guards
+print(len(guards) > 0, any(".modules" in guard.name for guard in guards))
+"""
+    assert run("torch", "-c", program).split() == ["True", "False"]
+
+
 def blocks_of(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL)
 

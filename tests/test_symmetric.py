@@ -116,13 +116,14 @@ def test_a_matrix_times_its_transpose_is_symmetric_bit_for_bit(backend, rng, dty
         assert np.abs(result - wide(x) @ wide(x).T).max() < tolerance * shape[1]
 
 
-@pytest.mark.parametrize("block", [None, (1, None), (1, 128)])
-def test_a_scaled_matrix_times_its_transpose(backend, rng, block):
-    x = gm.quantize(rng.standard_normal((264, 256), np.float32), block=block)
+@pytest.mark.parametrize("scales", [(1, 1), (264, 1), (264, 2)])
+def test_a_scaled_matrix_times_its_transpose(backend, rng, scales):
+    """The values' products are exact, and only the scales round."""
+    x = gm.Scaled(integers(rng, (264, 256), "e4m3"), holding(rng.uniform(0.5, 1, scales), "f32"))
     result = backend.matmul(x, x.T, out_dtype="f32")
-    values = wide(x.values) * np.repeat(np.atleast_2d(x.scale), 256 // np.atleast_2d(x.scale).shape[1], axis=1)
+    values = wide(x.values) * np.repeat(wide(x.scale), 256 // scales[1], axis=1)
     assert_same_bits_as_transpose(result)
-    np.testing.assert_allclose(result, values @ values.T, atol=0.25)
+    np.testing.assert_allclose(result, values @ values.T, atol=2e-3)
 
 
 def test_what_is_seen_to_be_symmetric():

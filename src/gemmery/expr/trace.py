@@ -16,9 +16,20 @@ from gemmery.expr.program import INPUT, Program
 from gemmery.expr.recording import Recording
 
 
+def _pytorch_is_loaded() -> bool:
+    return "torch" in sys.modules
+
+
+# As torch.compiler.assume_constant_result marks it. Dynamo would walk all of sys.modules, and fail if that grew meanwhile.
+_pytorch_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def dynamo_is_tracing() -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_dynamo_compiling())
+    if not _pytorch_is_loaded():
+        return False
+    import torch
+
+    return bool(torch.compiler.is_dynamo_compiling())
 
 
 def new_recording(numbers: list[float]) -> Recording:

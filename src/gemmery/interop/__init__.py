@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from importlib import import_module
 from typing import Any
 
 from gemmery.errors import ConfigError, DTypeError
+from gemmery.expr.trace import dynamo_is_tracing
 from gemmery.problem.signature import GROUPED
 from gemmery.runtime.arrays import ArrayLibrary
 from gemmery.runtime.call import Call
@@ -41,8 +41,7 @@ def execute(call: Call) -> Any:
     if not call.members:
         return []
     first = call.inputs[0]
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_dynamo_compiling() and isinstance(first, torch.Tensor):
+    if hasattr(first, "requires_grad") and dynamo_is_tracing():
         from gemmery.interop.torch import operator  # Dynamo would guard on a look-up, and cannot import by name.
 
         return shaped(call, operator.run(call))
@@ -70,10 +69,12 @@ def describe(call: Call, user: str) -> Request:
 
 def are_eager_tensors(a: object, b: object) -> bool:
     """Whether both are PyTorch's, outside of torch.compile."""
-    torch = sys.modules.get("torch")
-    if torch is None or torch.compiler.is_dynamo_compiling():
+    if not hasattr(a, "requires_grad"):
         return False
-    return type(a) is torch.Tensor and type(b) in (torch.Tensor, torch.nn.Parameter)
+    import torch
+
+    is_eager = not torch.compiler.is_dynamo_compiling()
+    return is_eager and type(a) is torch.Tensor and type(b) in (torch.Tensor, torch.nn.Parameter)
 
 
 def is_column_major(array: Any) -> bool:

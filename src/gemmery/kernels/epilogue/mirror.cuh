@@ -1,5 +1,6 @@
 // The sink of symmetric results. It stores each result below the diagonal twice, and drops those above it, so every
-// element has one writer. store.cuh explains the hooks.
+// element has one writer. Of an element that is kept, only the row can lie outside the matrix.
+// store.cuh explains the hooks.
 
 #include "epilogue/window.cuh"
 
@@ -10,14 +11,6 @@ struct Sink {
   template <int O> static DEVICE u64 mirrored(const Window& window, int row, int column) {
     const auto& out = window.arrays[O];
     return window.address<O>(row, column) + depth(window, row, column) * (out.column_stride - out.row_stride);
-  }
-
-  // Of an element on or below the diagonal, only the row can lie outside the matrix.
-  template <int O>
-  static DEVICE void take_one(const Window& window, int row, int column, typename Array<O>::Type value) {
-    if (row >= window.rows || depth(window, row, column) < 0) return;
-    ptx::store_global(window.address<O>(row, column), value);
-    if (depth(window, row, column) > 0) ptx::store_global(mirrored<O>(window, row, column), value);
   }
 
   template <int O, int N> static DEVICE void take_run(const Window& window, int row, int column,
@@ -33,18 +26,28 @@ struct Sink {
     }
   }
 
+  // Element by element. Lanes lie along a row for the stores in place, and along a column for the mirrored ones.
+  template <int O, int ROWS, int COLUMNS, class Address>
+  static DEVICE void take_diagonal(const Window& window, int row, int column, Address address) {
+    using Type = typename Array<O>::Type;
+#pragma unroll 4
+    for (u32 element = lane(); element < ROWS * COLUMNS; element += WARP) {
+      const int r = element / COLUMNS, c = element % COLUMNS, down = element % ROWS, along = element / ROWS;
+      const Type own = ptx::load_shared<Type>(address(r, c)), other = ptx::load_shared<Type>(address(down, along));
+      if (row + r < window.rows && depth(window, row + r, column + c) >= 0)
+        ptx::store_global(window.address<O>(row + r, column + c), own);
+      if (row + down < window.rows && depth(window, row + down, column + along) > 0)
+        ptx::store_global(mirrored<O>(window, row + down, column + along), other);
+    }
+  }
+
   // Below the diagonal, each lane gathers VECTOR rows of two adjacent columns, and stores them as two runs.
   template <int O, int ROWS, int COLUMNS, class Address>
   static DEVICE bool take_piece(const Window& window, int row, int column, Address address) {
     using Type = typename Array<O>::Type;
     const int below = depth(window, row, column);
     if (below < COLUMNS) {
-#pragma unroll 1
-      for (u32 r = min_of(max_of(-below, 0), ROWS); r < ROWS; ++r)
-#pragma unroll
-        for (u32 c = 0; c < COLUMNS; c += WARP)
-          if (c + lane() < COLUMNS)
-            take_one<O>(window, row + r, column + c + lane(), ptx::load_shared<Type>(address(r, c + lane())));
+      if (below + ROWS > 0) take_diagonal<O, ROWS, COLUMNS>(window, row, column, address);
       return false;
     }
     constexpr u32 VECTOR = min_of(Array<O>::VECTOR, ROWS), RUNS = ROWS / VECTOR, PASS = 2 * WARP / RUNS;
