@@ -33,11 +33,13 @@ FIXED = SUITES | {
             for count, gradient in ((8, False), (32, False), (8, True))
         ),
         *(narrow_weights(m, n, 4096) for m in (32, 64, 128, 200) for n in (2048, 14336)),
+    ],
+    "triangles": [
         *(gram(*size, "bf16", symmetric=True) for size in _SQUARES),
         *(gram(*size, dtype, symmetric=True) for size in _SQUARES[:4] for dtype in ("f32", "f64")),
-    ]
+    ],
 }
-"""`more` has the kinds of product that the random suites lack, at sizes that the fixed ones do."""
+"""These two have the kinds of product that the random suites lack, at sizes that the fixed ones do."""
 
 Key = tuple[str, int | str]
 Cases = dict[str, dict[Key, float]]

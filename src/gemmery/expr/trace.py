@@ -20,7 +20,7 @@ def _pytorch_is_loaded() -> bool:
     return "torch" in sys.modules
 
 
-# As torch.compiler.assume_constant_result marks it. Dynamo would walk all of sys.modules, and fail if that grew meanwhile.
+# The mark of torch.compiler.assume_constant_result. Dynamo would walk sys.modules, and fail if that grew meanwhile.
 _pytorch_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 

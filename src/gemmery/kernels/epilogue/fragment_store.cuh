@@ -1,19 +1,20 @@
 // Stores accumulators that lie in quads: four lanes share a row, and a warp holds blocks of 16 rows. Each warp works
 // alone, on pieces of 16 rows by PIECE columns.
 //
-// It applies the epilogue in its registers, writes the piece to its next buffer, and offers it to the sink. TMA stores
-// it from there. Where that would cross an edge that TMA cannot see, or the output is unaligned, the warp's threads
-// store it, masked and coalesced.
+// It applies the epilogue in its registers, and offers the piece to the sink. To store it, the warp writes it to its
+// next buffer, and TMA takes it from there. Where that would cross an edge that TMA cannot see, or the output is
+// unaligned, the warp's threads store it, masked and coalesced.
 //
-// With TRANSPOSED the outputs are column-major. Neighbouring warps then pool their buffers, so that their rows of each
-// column fill one line.
+// With TRANSPOSED the outputs are column-major. For that, or for a sink that transposes, a team of neighbouring warps
+// pool their buffers, so that their rows of each column fill one line.
 
 #include <Store>
 #include <Sink>
 #include "epilogue/partials.cuh"
 
 template <class Accumulators> struct FragmentStore {
-  static constexpr u32 TEAM = Store::TRANSPOSED ? Store::PIECE / 16 : 1;  // The warps that share buffers.
+  static constexpr u32 TEAM =
+      Store::TRANSPOSED || Sink::TRANSPOSES ? Store::PIECE / 16 : 1;  // The warps that share buffers.
   u32 team, member, warp_row, turn = 0;
 
   DEVICE FragmentStore(u32 math_warp, u32 warp_row)
@@ -30,7 +31,8 @@ template <class Accumulators> struct FragmentStore {
   }
 
   // `pairs` alternates between the upper and the lower 8 rows, then moves right by 8 columns.
-  template <class Type, int PAIRS> DEVICE void fill(u32 buffer, const Vector<Type, 2> (&pairs)[PAIRS]) const {
+  template <bool TRANSPOSE, class Type, int PAIRS>
+  DEVICE void fill(u32 buffer, const Vector<Type, 2> (&pairs)[PAIRS]) const {
     if constexpr (sizeof(Type) == 2) {
       constexpr int N = PAIRS % 4 ? 2 : 4;
 #pragma unroll
@@ -40,10 +42,10 @@ template <class Accumulators> struct FragmentStore {
         for (int j = 0; j < N; ++j) matrices[j] = bit_cast<u32>(pairs[i + j]);
         const u32 row = lane() / 8 % 2 * 8, column = i * 4 + lane() / 16 % (N / 2) * 8, line = lane() % 8;
         const u32 at =
-            Store::TRANSPOSED ? offset<Type>(column + line, member * 16 + row) : offset<Type>(row + line, column);
-        ptx::store_matrices<N, Store::TRANSPOSED>(buffer + at, matrices);
+            TRANSPOSE ? offset<Type>(column + line, member * 16 + row) : offset<Type>(member * 16 + row + line, column);
+        ptx::store_matrices<N, TRANSPOSE>(buffer + at, matrices);
       }
-    } else if constexpr (Store::TRANSPOSED) {
+    } else if constexpr (TRANSPOSE) {
 #pragma unroll
       for (int i = 0; i < 2 * PAIRS; ++i) {
         const u32 row = member * 16 + lane() / 4 + i / 2 % 2 * 8, column = i / 4 * 8 + lane() % 4 * 2 + i % 2;
@@ -52,7 +54,8 @@ template <class Accumulators> struct FragmentStore {
     } else {
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i)
-        ptx::store_shared(buffer + offset<Type>(lane() / 4 + i % 2 * 8, i / 2 * 8 + lane() % 4 * 2), pairs[i]);
+        ptx::store_shared(buffer + offset<Type>(member * 16 + lane() / 4 + i % 2 * 8, i / 2 * 8 + lane() % 4 * 2),
+                          pairs[i]);
     }
   }
 
@@ -70,6 +73,87 @@ template <class Accumulators> struct FragmentStore {
         own.store<O>(row + down, column + along,
                      ptx::load_shared<Vector<Type, VECTOR>>(buffer + offset<Type>(r + down, c + along)));
   }
+
+  // A warp's results for output O, at (row, column) of its window. The team's pieces form a block, and all its warps
+  // must make the same calls.
+  template <int O, int WIDTH> struct Piece {
+    using Type = typename Array<O>::Type;
+    static constexpr int ROWS = 16, COLUMNS = WIDTH, BLOCK_ROWS = 16 * TEAM;
+    FragmentStore& owner;
+    const Window& window;
+    const Work& work;
+    const int row, column;
+    Vector<Type, 2> pairs[WIDTH / 4];
+
+    // Its first row within the block.
+    DEVICE int first_row() const { return 16 * owner.member; }
+
+    DEVICE void store() {
+      const u32 buffer = buffered<Store::TRANSPOSED>();
+      if constexpr (Store::TRANSPOSED) {
+#pragma unroll
+        for (u32 first = 0; first < WIDTH; first += 8 * TEAM)
+          if (const u32 line = first + 8 * owner.member; line < WIDTH)
+            store_box(buffer + offset<Type>(line, 0), window.top - first_row() + row, window.left + column + line);
+      } else {
+        store_rows<WIDTH>(window, buffer, row, column, !Scheduling::CUTS_ROWS || row + 16 <= window.rows);
+      }
+      commit();
+    }
+
+    // Stores the block's transpose, with its origin at (top, left) of the output.
+    DEVICE void store_transposed(int top, int left) {
+      const u32 buffer = buffered<true>();
+      Window lines = window.from(top + first_row() - window.top, left - window.left);
+      lines.rows = min_of(lines.rows, WIDTH - first_row());
+      if (first_row() < WIDTH) store_rows<Store::PIECE>(lines, buffer, 0, 0, first_row() + 16 <= WIDTH);
+      commit();
+    }
+
+    // Shows `visit` the block in shared memory, at `address(r, c)`. It may change this warp's rows, and returns whether
+    // to store them.
+    template <class Visit> DEVICE void edit(Visit visit) {
+      const u32 buffer = buffered<false>();
+      const bool stores = visit([&](u32 r, u32 c) { return buffer + offset<Type>(r, c); });
+      publish();
+      if (stores) store_rows<WIDTH>(window, buffer, row, column, true);
+      commit();
+    }
+
+   private:
+    template <bool TRANSPOSE> DEVICE u32 buffered() {
+      owner.turn ^= Store::BUFFERS - 1;
+      const u32 buffer =
+          ptx::shared_base() + Store::OFFSET + (Store::BUFFERS * owner.team + owner.turn) * TEAM * Store::BUFFER_BYTES;
+      if constexpr (Store::TMA) ptx::wait_stores<Store::BUFFERS - 1>();
+      owner.sync_team();
+      owner.template fill<TRANSPOSE>(buffer, pairs);
+      publish();
+      return buffer;
+    }
+
+    DEVICE void publish() const {
+      if constexpr (Store::TMA) ptx::fence_async();
+      owner.sync_team();
+    }
+
+    // Every use of a buffer ends in one group of stores, even an empty one, since `buffered` counts them.
+    static DEVICE void commit() {
+      if constexpr (Store::TMA) ptx::commit_stores();
+    }
+
+    DEVICE void store_box(u32 from, int inner, int outer) const {
+      if (ptx::elect())
+        ptx::store_box(from, window.params.out_map[O], box_at(work.problem->arrays[O], work.batch, inner, outer));
+    }
+
+    // This warp's 16 lines of the buffer. TMA clips them only at the matrix's own edges.
+    template <int LENGTH> DEVICE void store_rows(const Window& to, u32 buffer, int down, int along, bool whole) const {
+      const u32 own = buffer + offset<Type>(first_row(), 0);
+      if (Store::TMA && LENGTH == Store::PIECE && whole) store_box(own, to.left + along, to.top + down);
+      else store_masked<O, LENGTH>(to, own, down, along);
+    }
+  };
 
   static DEVICE Window::AccumulatorRuns<2> pair(Accumulators& accumulators, int r, int c) {
     Window::AccumulatorRuns<2> runs;
@@ -95,35 +179,10 @@ template <class Accumulators> struct FragmentStore {
     }
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
-      using Type = typename Array<O>::Type;
-      Vector<Type, 2> pairs[PAIRS];
+      Piece<O, WIDTH> piece = {*this, window, work, row, COLUMN};
 #pragma unroll
-      for (int i = 0; i < PAIRS; ++i) pairs[i] = convert_all<Type>(results[i][O]);
-      turn ^= Store::BUFFERS - 1;
-      const u32 buffer =
-          ptx::shared_base() + Store::OFFSET + (Store::BUFFERS * team + turn) * TEAM * Store::BUFFER_BYTES;
-      if constexpr (Store::TMA) ptx::wait_stores<Store::BUFFERS - 1>();
-      sync_team();
-      fill(buffer, pairs);
-      if constexpr (Store::TMA) ptx::fence_async();
-      sync_team();
-      auto store_lines = [&](u32 line, int inner, int outer) {
-        if (ptx::elect())
-          ptx::store_box(buffer + offset<Type>(line, 0), window.params.out_map[O],
-                         box_at(work.problem->arrays[O], work.batch, inner, outer + line));
-      };
-      if constexpr (Store::TRANSPOSED) {
-#pragma unroll
-        for (u32 first = 0; first < WIDTH; first += 8 * TEAM)
-          if (first + 8 * member < WIDTH)
-            store_lines(first + 8 * member, work.m + warp_row - 16 * member + row, work.n + COLUMN);
-      } else if (Sink::take_piece<O, 16, WIDTH>(window, row, COLUMN,
-                                                [&](u32 r, u32 c) { return buffer + offset<Type>(r, c); })) {
-        if (Store::TMA && WIDTH == Store::PIECE && (!Scheduling::CUTS_ROWS || row + 16 <= window.rows))
-          store_lines(0, work.n + COLUMN, work.m + warp_row + row);
-        else store_masked<O, WIDTH>(window, buffer, row, COLUMN);
-      }
-      if constexpr (Store::TMA) ptx::commit_stores();
+      for (int i = 0; i < PAIRS; ++i) piece.pairs[i] = convert_all<typename Array<O>::Type>(results[i][O]);
+      Sink::take_piece<O>(piece);
     });
   }
 

@@ -5,6 +5,8 @@
 #include "epilogue/window.cuh"
 
 struct Sink {
+  static constexpr bool TRANSPOSES = true;
+
   // How far an element lies below the diagonal.
   static DEVICE int depth(const Window& window, int row, int column) { return window.top + row - window.left - column; }
 
@@ -26,45 +28,41 @@ struct Sink {
     }
   }
 
-  // Element by element. Lanes lie along a row for the stores in place, and along a column for the mirrored ones.
-  template <int O, int ROWS, int COLUMNS, class Address>
-  static DEVICE void take_diagonal(const Window& window, int row, int column, Address address) {
-    using Type = typename Array<O>::Type;
-#pragma unroll 4
-    for (u32 element = lane(); element < ROWS * COLUMNS; element += WARP) {
-      const int r = element / COLUMNS, c = element % COLUMNS, down = element % ROWS, along = element / ROWS;
-      const Type own = ptx::load_shared<Type>(address(r, c)), other = ptx::load_shared<Type>(address(down, along));
-      if (row + r < window.rows && depth(window, row + r, column + c) >= 0)
-        ptx::store_global(window.address<O>(row + r, column + c), own);
-      if (row + down < window.rows && depth(window, row + down, column + along) > 0)
-        ptx::store_global(mirrored<O>(window, row + down, column + along), other);
+  template <int O, class Piece> static DEVICE void take_piece(Piece& piece) {
+    const int top = piece.window.top + piece.row - piece.first_row(), left = piece.window.left + piece.column;
+    if (top >= left + Piece::COLUMNS) {
+      piece.store();
+      piece.store_transposed(left, top);
+    } else if (top + Piece::BLOCK_ROWS > left) {
+      piece.edit([&](auto address) {
+        const bool square = top == left && Piece::COLUMNS == Piece::BLOCK_ROWS;
+        if (square) complete(piece, address);
+        else store_one_by_one<O>(piece, address);
+        return square;
+      });
     }
   }
 
-  // Below the diagonal, each lane gathers VECTOR rows of two adjacent columns, and stores them as two runs.
-  template <int O, int ROWS, int COLUMNS, class Address>
-  static DEVICE bool take_piece(const Window& window, int row, int column, Address address) {
-    using Type = typename Array<O>::Type;
-    const int below = depth(window, row, column);
-    if (below < COLUMNS) {
-      if (below + ROWS > 0) take_diagonal<O, ROWS, COLUMNS>(window, row, column, address);
-      return false;
+  // The diagonal runs from corner to corner, so the block holds its own mirror image. Each warp fetches that of its
+  // rows.
+  template <class Piece, class Address> static DEVICE void complete(const Piece& piece, Address address) {
+    const u32 r = piece.first_row() + lane() % Piece::ROWS;
+#pragma unroll 8
+    for (u32 c = piece.first_row() + lane() / Piece::ROWS; c < Piece::COLUMNS; c += WARP / Piece::ROWS)
+      if (c > r) ptx::store_shared(address(r, c), ptx::load_shared<typename Piece::Type>(address(c, r)));
+  }
+
+  // Lanes lie along a row for the stores in place, and along a column for the mirrored ones.
+  template <int O, class Piece, class Address>
+  static DEVICE void store_one_by_one(const Piece& piece, Address address) {
+    const Window window = piece.window.from(piece.row, piece.column);
+    auto at = [&](int r, int c) { return ptx::load_shared<typename Piece::Type>(address(piece.first_row() + r, c)); };
+#pragma unroll 2
+    for (u32 element = lane(); element < Piece::ROWS * Piece::COLUMNS; element += WARP) {
+      int r = element / Piece::COLUMNS, c = element % Piece::COLUMNS;
+      if (r < window.rows && depth(window, r, c) >= 0) ptx::store_global(window.address<O>(r, c), at(r, c));
+      r = element % Piece::ROWS, c = element / Piece::ROWS;
+      if (r < window.rows && depth(window, r, c) > 0) ptx::store_global(mirrored<O>(window, r, c), at(r, c));
     }
-    constexpr u32 VECTOR = min_of(Array<O>::VECTOR, ROWS), RUNS = ROWS / VECTOR, PASS = 2 * WARP / RUNS;
-    const u32 r = lane() % RUNS * VECTOR, first = lane() / RUNS * 2;
-    const u64 mirror = mirrored<O>(window, row + r, column + first);
-#pragma unroll
-    for (u32 c = 0; c < COLUMNS; c += PASS) {
-      if (first + c >= COLUMNS || row + int(r) >= window.rows) continue;
-      Vector<Type, VECTOR> runs[2];
-#pragma unroll
-      for (u32 i = 0; i < VECTOR; ++i) {
-        const auto pair = ptx::load_shared<Vector<Type, 2>>(address(r + i, first + c));
-        runs[0][i] = pair[0], runs[1][i] = pair[1];
-      }
-#pragma unroll
-      for (u32 i = 0; i < 2; ++i) ptx::store_global(mirror + (c + i) * window.arrays[O].row_stride, runs[i]);
-    }
-    return true;
   }
 };

@@ -26,5 +26,8 @@ class Mirror(Sink):
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.mirror
-        in_pieces = own.piece_tile + elements * own.piece_byte * kernels.out_size
+        askew = (
+            kernels.n % 64 > 0
+        )  # The diagonal then crosses blocks anywhere, and those are stored element by element.
+        in_pieces = own.piece_tile + elements * (own.piece_byte + own.askew_byte * askew) * kernels.out_size
         return {"mirror": np.where(kernels.in_pieces, in_pieces, elements * own.run_element)}

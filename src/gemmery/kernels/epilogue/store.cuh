@@ -5,16 +5,14 @@
 #include "epilogue/window.cuh"
 
 struct Sink {
+  static constexpr bool TRANSPOSES = false;  // Whether it needs the pieces of several warps as one square block.
+
   // A thread holds N adjacent results of one row.
   template <int O, int N> static DEVICE void take_run(const Window& window, int row, int column,
                                                       const Vector<typename Array<O>::Type, N>& run) {
     window.store<O>(row, column, run);
   }
 
-  // A warp holds ROWS by COLUMNS results in shared memory, at `address(r, c)`. Returning true has them all stored in
-  // place.
-  template <int O, int ROWS, int COLUMNS, class Address>
-  static DEVICE bool take_piece(const Window& window, int row, int column, Address address) {
-    return true;
-  }
+  // A warp holds a `Piece` of fragment_store.cuh.
+  template <int O, class Piece> static DEVICE void take_piece(Piece& piece) { piece.store(); }
 };
