@@ -57,14 +57,14 @@ def guarded(shape, dtype, order="t", pad=0, shift=0, align=False):
     Lines are `pad` elements too long, or with `align`, rounded up to 16 bytes. It starts `shift` elements late.
     """
     dtype = numpy_type(dtype) if isinstance(dtype, str) else dtype
-    turn = order == "n" and len(shape) > 1
-    *outer, line = ((*shape[:-2], shape[-1], shape[-2]) if turn else shape) or (1,)
+    transposes = order == "n" and len(shape) > 1
+    *outer, line = ((*shape[:-2], shape[-1], shape[-2]) if transposes else shape) or (1,)
     pitch = line + pad + (-(line + pad) % (16 // dtype.itemsize) if align else 0)
     size = int(np.prod(outer, dtype=np.int64)) * pitch * dtype.itemsize
     memory = np.full(size + 1024, GUARD, np.uint8)
     start = 256 + -memory.ctypes.data % 256 + shift * dtype.itemsize
     array = memory[start : start + size].view(dtype).reshape(*outer, pitch)[..., :line]
-    return array.swapaxes(-1, -2) if turn else array.reshape(()) if shape == () else array
+    return array.swapaxes(-1, -2) if transposes else array.reshape(()) if shape == () else array
 
 
 def holding(values, dtype, *layout, **options):

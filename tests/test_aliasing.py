@@ -93,10 +93,10 @@ blocks = st.tuples(*[st.builds(slice, st.integers(0, 11), st.integers(0, 12), st
 @given(st.lists(st.tuples(blocks, st.booleans(), st.sampled_from([0, 0, 5])), min_size=2, max_size=4))
 def test_outputs_are_refused_exactly_when_they_share_an_element(views):
     memory, outs, places = np.zeros(160, np.float32), [], []
-    for block, turned, start in views:
+    for block, transposed, start in views:
         for flat, found in ((memory, outs), (np.arange(160), places)):
             view = flat[start : start + 144].reshape(12, 12)[block]
-            found.append(view.T if turned else view)
+            found.append(view.T if transposed else view)
     a = [np.ones((len(out), 1), np.float32) for out in outs]
     b = [np.ones((1, out.shape[1]), np.float32) for out in outs]
     if any(np.intersect1d(*pair).size for pair in itertools.combinations(places, 2)):

@@ -30,7 +30,7 @@ GRAINS = {
     "tensor": (None, None),
     "row": ((1, None), (None, 1)),
     "block": ((1, 128), (128, 128)),
-    "turned": ((128, 128), (128, 1)),
+    "transposed": ((128, 128), (128, 1)),
     "one": ((128, None), None),
 }
 

@@ -23,12 +23,14 @@ from gemmery.selection.estimate import CONSTANTS_FILE, CYCLES_PER_MICROSECOND, c
 
 LEVEL_WEIGHT = 1.0
 """Of the error that all of a case's candidates share, which does not change their ranking."""
-LOSS_WEIGHT, SHARPNESS = 6, 60
+LOSS_WEIGHT, SHARPNESS = 6, 150
 """What the model's choice loses against the best matters most. Near ties share the choice."""
-SUITE_WEIGHT = 6
+SUITE_WEIGHT = 20
 """The benchmark's fixed suites hold the commonest products, so a loss there counts this much more."""
-STIFFNESS = 0.15
+STIFFNESS = 2.0
 """Holds a constant near its present value where the timings say little about it."""
+OUTLIER = 0.1
+"""Errors beyond this count by their size, and not by its square."""
 
 Floats = NDArray[np.float64]
 Table = dict[str, dict[str, list[Any]]]
@@ -99,7 +101,7 @@ def _arguments(choices: list[Choice]) -> tuple[Any, ...]:
     )
 
 
-def fit(timed: Timed, start: Table, stiffness: float = STIFFNESS) -> Table:
+def fit(timed: Timed, start: Table) -> Table:
     def scaled(changes: Floats, digits: int = 17) -> Table:
         factors = iter(np.exp(changes))
         return {
@@ -110,10 +112,11 @@ def fit(timed: Timed, start: Table, stiffness: float = STIFFNESS) -> Table:
         }
 
     def residuals(changes: Floats) -> Floats:
-        return np.append(stiffness * changes, timed.residuals(constants_of(scaled(changes))))
+        errors = timed.residuals(constants_of(scaled(changes)))
+        return np.append(STIFFNESS * changes, errors / (1 + (errors / OUTLIER) ** 2) ** 0.25)
 
     unchanged = np.zeros(sum(map(len, start.values())))
-    return scaled(least_squares(residuals, unchanged, loss="soft_l1", f_scale=0.05, max_nfev=40).x, 3)
+    return scaled(least_squares(residuals, unchanged, max_nfev=40).x, 3)
 
 
 def text_of(table: Table) -> str:

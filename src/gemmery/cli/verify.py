@@ -17,18 +17,18 @@ from gemmery.runtime.cuda import compiler
 from gemmery.runtime.cuda.driver import gpu
 from gemmery.runtime.emulator import compiler as host_compiler
 
-MOST_CASES, MOST_KERNELS = 10**9, 10**5
+MAX_CASES, MAX_KERNELS = 10**9, 10**5
 USUAL_JOBS = 16
 """At most, by default. Each has a context of its own in the GPU's memory."""
 PRINTED_CALLS = 10
 
 
 def verify(
-    cases: Annotated[int, typer.Option(min=1, max=MOST_CASES, help="How many random calls to check.")] = 2000,
+    cases: Annotated[int, typer.Option(min=1, max=MAX_CASES, help="How many random calls to check.")] = 2000,
     seed: Annotated[int, typer.Option(help="The same seed and options give the same cases.")] = 0,
     kernels: Annotated[
         int | None,
-        typer.Option(min=1, max=MOST_KERNELS, help="How many kernels share the cases. By default 300 for 20,000."),
+        typer.Option(min=1, max=MAX_KERNELS, help="How many kernels share the cases. By default 300 for 20,000."),
     ] = None,
     mainloop: Annotated[str | None, typer.Option(help="Check only wgmma, mma or simt.")] = None,
     device: Annotated[

@@ -53,7 +53,7 @@ Step = tuple[str, tuple[int, ...]]
 
 
 class Program(NamedTuple):
-    """An epilogue's inputs are its sums, then its arrays. An operand's function has one input."""
+    """An epilogue's inputs are its accumulators, then its arrays. An operand's function has one input."""
 
     steps: tuple[Step, ...]
     results: tuple[int, ...]

@@ -1,7 +1,7 @@
 """Estimates kernels' times from a model of waves, tensor cores and memory. Nothing is timed at run time.
 
 Each part of a kernel supplies its own terms, and this module puts them together. kernels/cost.py gives the units and
-the axes. tools/fit.py fits the numbers in constants.json to the timings beside it.
+the axes. tools/fit.py fits the numbers in constants.json to tools/timings.json.
 """
 
 from __future__ import annotations

@@ -18,9 +18,9 @@ USES = {
     "batch": 0.1,
     "odd": 0.05,
 }
-MOST_FLOPS = {"f32": 4e10, "f64": 4e10, "tf32": 2e11}
+MAX_FLOPS = {"f32": 4e10, "f64": 4e10, "tf32": 2e11}
 """About a millisecond. The other types may have 6e11."""
-LEAST_FLOPS, MOST_ELEMENTS = 2e7, 2e8
+MIN_FLOPS, MAX_ELEMENTS = 2e7, 2e8
 
 
 def random_suite(seed: int, count: int = COUNT) -> list[Workload]:
@@ -34,8 +34,8 @@ def _draw(random: np.random.Generator) -> Workload:
         use = str(random.choice(list(USES), p=list(USES.values())))
         m, n, k, layout, batch = _shape(random, use)
         copies = batch or 1
-        fits = LEAST_FLOPS < 2 * copies * m * n * k < MOST_FLOPS.get(dtype, 6e11)
-        if not fits or copies * (m * k + k * n + m * n) > MOST_ELEMENTS:
+        fits = MIN_FLOPS < 2 * copies * m * n * k < MAX_FLOPS.get(dtype, 6e11)
+        if not fits or copies * (m * k + k * n + m * n) > MAX_ELEMENTS:
             continue
         if dtype == "tf32":
             return dense(m, n, k, "f32", layout, batch, precision="tf32")

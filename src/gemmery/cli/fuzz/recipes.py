@@ -78,7 +78,7 @@ class Recipe:
     epilogue: Function | None
     outs: tuple[Storage, ...]
     mixed_layouts: bool
-    """Whether every second A of a group is turned."""
+    """Whether every second A of a group is transposed."""
     precision: str | None
     accumulator: str | None
     batch_invariant: bool
@@ -140,8 +140,8 @@ def draw_recipe(random: Random) -> Recipe:
     )
 
 
-def _storage(random: Random, dtype: DType, tidy: bool, turned: float, written: bool = False) -> Storage:
-    storage = Storage(dtype, random.random() < turned, padded=random.random() < 0.7)
+def _storage(random: Random, dtype: DType, tidy: bool, transposed: float, written: bool = False) -> Storage:
+    storage = Storage(dtype, random.random() < transposed, padded=random.random() < 0.7)
     if tidy:
         return replace(storage, quirk=weighted(random, {None: 5, "interleaved": 1}))
     quirks = {None: 14, "interleaved": 2, "spaced": 2, "reversed": 2, "repeated": 0 if written else 1}

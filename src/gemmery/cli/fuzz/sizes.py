@@ -15,7 +15,7 @@ CROWDED_ELEMENTS = 3_000_000
 """Of A, B and the result together."""
 LONGEST_K, LONGEST_SHORT_K = 2048, 512
 """Up to here sums are exact, the second in a recipe with short sums."""
-MOST_MEMBERS = 70
+MAX_MEMBERS = 70
 """More than two windows of a block's search through a group."""
 
 
@@ -68,7 +68,7 @@ def varied_sizes(recipe: Recipe, random: Random, tile: Sequence[int], daring: fl
     free = [random.random() < daring for _ in "MNK"]
     shrink = 1.0
     while True:
-        count = weighted(random, {0: 1, 1: 2, random.randint(2, 6): 24, random.randint(7, MOST_MEMBERS): 3})
+        count = weighted(random, {0: 1, 1: 2, random.randint(2, 6): 24, random.randint(7, MAX_MEMBERS): 3})
         axis = random.choice([axis for axis in (0, 1) if recipe.steps[axis]] or [0])
         many = crowd and recipe.product not in ("dense", "grouped") and random.random() < 0.5
         count = round(crowd * random.uniform(1.1, 3)) if many else count

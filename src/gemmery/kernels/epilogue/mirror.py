@@ -26,8 +26,7 @@ class Mirror(Sink):
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.mirror
-        askew = (
-            kernels.n % 64 > 0
-        )  # The diagonal then crosses blocks anywhere, and those are stored element by element.
-        in_pieces = own.piece_tile + elements * (own.piece_byte + own.askew_byte * askew) * kernels.out_size
-        return {"mirror": np.where(kernels.in_pieces, in_pieces, elements * own.run_element)}
+        if not kernels.in_pieces.all():  # The rows of a warp's access lie side by side in the mirror image.
+            return {"mirror": elements * own.run_access / kernels.access_rows}
+        askew = kernels.n % 64 > 0  # The diagonal then crosses blocks anywhere, and those go element by element.
+        return {"mirror": own.piece_tile + elements * (own.piece_byte + own.askew_byte * askew) * kernels.out_size}

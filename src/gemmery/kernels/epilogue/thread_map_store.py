@@ -68,7 +68,7 @@ class ThreadMapStore(Store):
         }
 
     def features(self) -> dict[str, float]:
-        return {"in_pieces": False, "slabs": self.slabs}
+        return {"in_pieces": False, "slabs": self.slabs, "access_rows": self.thread_map.access_rows}
 
     @staticmethod
     def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:

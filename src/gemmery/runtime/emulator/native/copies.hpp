@@ -1,4 +1,4 @@
-// Asynchronous copies: cp.async, and the copy engine's tensor loads and stores.
+// Asynchronous copies: cp.async, and TMA's tensor loads and stores.
 //
 // A load poisons its target when it is issued and fills it late, and a store reads its source late.
 // So a missing wait on either side of a buffer gives a wrong result.
@@ -35,7 +35,7 @@ class Copies : public Barriers {
   }
 
   Box checked_box(u32 address, const void* map, const int* at, int rank) {
-    require_arch(90, "the copy engine");
+    require_arch(90, "TMA");
     Box box = {*static_cast<const MapFields*>(map), {}, address, 0, false};
     if (box.map.rank != rank) fail("a tensor copy has %d coordinates, but its map has rank %d", rank, box.map.rank);
     std::copy_n(at, rank, box.at);

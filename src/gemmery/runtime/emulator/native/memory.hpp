@@ -35,7 +35,7 @@ class Memory : public Threads {
     return &memories[rank].bytes[address - SHARED_BASE];
   }
 
-  // 16 bytes, as the copy engine or wgmma reads them.
+  // 16 bytes, as TMA or wgmma reads them.
   const u8* read_async(u32 address, const char* reader) {
     const u8* bytes = shared_in(current->rank, address, 16, 16);
     const SharedMemory& memory = memories[current->rank];

@@ -155,8 +155,8 @@ class TensorCores final : public Copies {
     collectively("wgmma in warp", mine, [&](auto lanes) {
       InFlight& own = in_flight[index() / 32];
       const char* end = operands + strlen(operands);  // 16-bit types end in ", transpose A, transpose B".
-      const bool turns = op.a.bytes == 2;
-      Wgmma issued = {{}, {}, a, b, accumulate, turns && end[-4] == '1', turns && end[-1] == '1', own.groups};
+      const bool transposes = op.a.bytes == 2;
+      Wgmma issued = {{}, {}, a, b, accumulate, transposes && end[-4] == '1', transposes && end[-1] == '1', own.groups};
       for (int lane = 0; lane < 32; ++lane) std::tie(issued.d[lane], issued.a_registers[lane]) = lanes(lane);
       if (own.queue.empty() && random() % 2) complete(issued);
       else own.queue.push_back(issued);
