@@ -61,6 +61,20 @@ def test_extreme_scales(backend, block, mainloop):
         np.testing.assert_allclose(backend.matmul(a, b.T, out_dtype="f32", **keywords), 256 * x * y, rtol=1e-5)
 
 
+@pytest.mark.parametrize("mainloop", ["wgmma", "mma"])
+def test_one_rows_extreme_scale_changes_no_other_row(kernels, rng, mainloop):
+    """It comes in the middle of K."""
+    a, b = (holding(rng.integers(-3, 4, (200, 512)), "e5m2") for _ in range(2))
+    of_a, of_b = (holding(1e-12 * rng.uniform(1, 2, (200, 4)), "f32") for _ in range(2))
+    keywords = {"out_dtype": "f32", "config": gm.Config(mainloop=mainloop), "batch_invariant": True}
+    plain = kernels.matmul(gm.Scaled(a, of_a), gm.Scaled(b, of_b).T, **keywords)
+    of_a[70, 2] = 1e-30
+    result = kernels.matmul(gm.Scaled(a, of_a), gm.Scaled(b, of_b).T, **keywords)
+    assert np.delete(result, 70, 0).tobytes() == np.delete(plain, 70, 0).tobytes()
+    expected = wide(a) * wide(of_a).repeat(128, 1) @ (wide(b) * wide(of_b).repeat(128, 1)).T
+    np.testing.assert_allclose(result, expected, atol=1e-27, rtol=0)
+
+
 def test_huge_block_scales_on_small_values_and_numbers_past_f32(backend):
     small, scale = holding(np.full((16, 256), 2.0**-14), "e5m2"), holding(np.full((16, 2), 2.0**70), "f32")
     assert (backend.matmul(gm.Scaled(small, scale), gm.Scaled(small, scale).T, out_dtype="f32") == 2.0**120).all()

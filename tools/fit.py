@@ -101,21 +101,25 @@ def _arguments(choices: list[Choice]) -> tuple[Any, ...]:
     )
 
 
-def fit(timed: Timed, start: Table) -> Table:
+def fit(timed: Timed, start: Table, only: str | None = None) -> Table:
+    """A new part has no earlier fit to stay near, so `only` its constants move, and freely."""
+    moving = [only] if only else list(start)
+
     def scaled(changes: Floats, digits: int = 17) -> Table:
         factors = iter(np.exp(changes))
-        return {
+        return start | {
             part: {
-                name: [float(f"{value * next(factors):.{digits}g}"), meaning] for name, (value, meaning) in rows.items()
+                name: [float(f"{value * next(factors):.{digits}g}"), meaning]
+                for name, (value, meaning) in start[part].items()
             }
-            for part, rows in start.items()
+            for part in moving
         }
 
     def residuals(changes: Floats) -> Floats:
         errors = timed.residuals(constants_of(scaled(changes)))
-        return np.append(STIFFNESS * changes, errors / (1 + (errors / OUTLIER) ** 2) ** 0.25)
+        return np.append(STIFFNESS * changes / (20 if only else 1), errors / (1 + (errors / OUTLIER) ** 2) ** 0.25)
 
-    unchanged = np.zeros(sum(map(len, start.values())))
+    unchanged = np.zeros(sum(len(start[part]) for part in moving))
     return scaled(least_squares(residuals, unchanged, max_nfev=40).x, 3)
 
 
@@ -129,11 +133,13 @@ def text_of(table: Table) -> str:
 
 
 def main(
-    path: Path = timings.FILE, write: Annotated[bool, typer.Option(help="Rewrite constants.json.")] = False
+    path: Path = timings.FILE,
+    part: Annotated[str | None, typer.Option(help="Fit only this part's constants.")] = None,
+    write: Annotated[bool, typer.Option(help="Rewrite constants.json.")] = False,
 ) -> None:
     timed, start = Timed(timings.load(path)), json.loads(CONSTANTS_FILE.read_bytes())
     timed.report(start)
-    timed.report(fitted := fit(timed, start))
+    timed.report(fitted := fit(timed, start, part))
     if write:
         CONSTANTS_FILE.write_text(text_of(fitted), encoding="utf-8")
 

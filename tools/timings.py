@@ -22,7 +22,20 @@ SEEDS = range(1000, 1020)
 """Only these random suites are fitted, so that every other seed stays unseen."""
 
 _SIZES = ((200, 4096, 4096), (1100, 7168, 1024), (3000, 2048, 256), (6000, 5120, 2048))
-_SQUARES = ((512, 4096), (1280, 1280), (3000, 64), (2048, 512), (3072, 3072), (6000, 128), (5120, 1024), (1024, 16384))
+_SQUARES = (
+    (512, 4096),
+    (1280, 1280),
+    (3000, 64),
+    (2048, 512),
+    (3072, 3072),
+    (6000, 128),
+    (5120, 1024),
+    (1024, 16384),
+    (896, 896),
+    (1536, 640),
+    (2560, 2560),
+    (4600, 320),
+)
 FIXED = SUITES | {
     "more": [
         *(fused(*size, kind) for size in _SIZES for kind in ("gelu", "residual", "swiglu")),
@@ -37,6 +50,7 @@ FIXED = SUITES | {
     "triangles": [
         *(gram(*size, "bf16", symmetric=True) for size in _SQUARES),
         *(gram(*size, dtype, symmetric=True) for size in _SQUARES[:4] for dtype in ("f32", "f64")),
+        *(gram(*size, dtype, symmetric=True) for size in ((7000, 24), (4096, 128)) for dtype in ("f32", "f64")),
     ],
 }
 """These two have the kinds of product that the random suites lack, at sizes that the fixed ones do."""

@@ -15,9 +15,14 @@ from gemmery.errors import ConfigError, GemmError
 from gemmery.expr.program import INPUT, Program
 from gemmery.expr.recording import Recording
 
+_is_dynamo_compiling: Any = None
+
 
 def _pytorch_is_loaded() -> bool:
-    return "torch" in sys.modules
+    global _is_dynamo_compiling
+    if _is_dynamo_compiling is None and "torch" in sys.modules:
+        _is_dynamo_compiling = sys.modules["torch"].compiler.is_dynamo_compiling
+    return _is_dynamo_compiling is not None
 
 
 # The mark of torch.compiler.assume_constant_result. Dynamo would walk sys.modules, and fail if that grew meanwhile.
@@ -25,11 +30,7 @@ _pytorch_is_loaded._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def dynamo_is_tracing() -> bool:
-    if not _pytorch_is_loaded():
-        return False
-    import torch
-
-    return bool(torch.compiler.is_dynamo_compiling())
+    return _pytorch_is_loaded() and _is_dynamo_compiling()
 
 
 def new_recording(numbers: list[float]) -> Recording:

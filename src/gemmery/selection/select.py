@@ -23,6 +23,8 @@ from gemmery.selection.choice import Choice, Group, choose
 
 SAMPLE = 32
 """The cost model sees this many members of a group at most."""
+CLEAR_GAIN = 0.88
+"""A product leaves its plain equivalent only for a gain beyond the estimates' usual error."""
 
 
 def select(job: Job, config: Config | None, target: Target, gpu_name: str | None = None) -> list[Choice]:
@@ -59,12 +61,14 @@ def _by_estimate(job: Job, config: Config, target: Target) -> list[Choice]:
 
 
 def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | None:
-    ways = [approaches_of(problem, config, target)]
-    if problem.product.equivalent and config.split_k in (None, 1):
-        ways.append(
-            approaches_of(replace(problem, product=problem.product.equivalent), replace(config, split_k=1), target)
-        )
-    return None if problem.is_empty else min(map(choose, ways), key=lambda choice: choice.cycles)
+    among = approaches_of(problem, config, target)
+    if problem.is_empty:
+        return None
+    if not problem.product.equivalent or config.split_k not in (None, 1):
+        return choose(among)
+    plain = approaches_of(replace(problem, product=problem.product.equivalent), replace(config, split_k=1), target)
+    own, other = choose(among), choose(plain)
+    return own if own.cycles < CLEAR_GAIN * other.cycles else other
 
 
 def _for_group(problems: Sequence[Problem], config: Config, target: Target) -> Iterator[Choice]:

@@ -29,8 +29,8 @@ class Sink:
     """What becomes of the results. This one stores each in its own place, and store.cuh shows the device's hooks."""
 
     header = "epilogue/store.cuh"
-    takes_columns = True
-    """Whether a store may write column-major outputs without offering it the results."""
+    transposes = False
+    """Whether it writes columns too. Stores then offer it blocks that are tall as well as wide."""
 
     def finish(self, out: NDArray[Any]) -> None:
         """The NumPy form. It is given an output that holds every result."""
@@ -105,7 +105,7 @@ class Epilogue:
             sink=sink,
             tma_rows=has_tensor_maps and all(map(tma.can_store, problem.outs)),
             tma_columns=has_tensor_maps
-            and sink.takes_columns
+            and not sink.transposes
             and not problem.product.cuts_rows
             and not any(operand.scale for operand in problem.operands)
             and {out.dtype.size for out in problem.outs} in ({2}, {4})

@@ -14,7 +14,7 @@ BLOCK = 128
 
 class Mirror(Sink):
     header = "epilogue/mirror.cuh"
-    takes_columns = False
+    transposes = True
 
     def finish(self, out: NDArray[Any]) -> None:
         bits = out.view(f"u{out.itemsize}")
@@ -26,7 +26,8 @@ class Mirror(Sink):
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.mirror
-        if not kernels.in_pieces.all():  # The rows of a warp's access lie side by side in the mirror image.
-            return {"mirror": elements * own.run_access / kernels.access_rows}
+        if not kernels.in_pieces.all():
+            # The rows of a warp's access lie side by side in the mirror. Resident blocks share the way to memory.
+            return {"mirror": elements * (own.run_element + own.run_access / kernels.access_rows) * kernels.resident}
         askew = kernels.n % 64 > 0  # The diagonal then crosses blocks anywhere, and those go element by element.
-        return {"mirror": own.piece_tile + elements * (own.piece_byte + own.askew_byte * askew) * kernels.out_size}
+        return {"mirror": own.piece_tile + own.askew_tile * askew + elements * own.piece_byte * kernels.out_size}

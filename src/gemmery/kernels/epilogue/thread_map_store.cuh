@@ -10,8 +10,7 @@
 // The row of a thread's first access. `group_rows` tells the real map from the compacted one.
 DEVICE u32 first_row(u32 group_rows) {
   const u32 warp_index = ptx::thread() / WARP;
-  return warp_index / Store::WARPS_PER_GROUP * group_rows +
-         warp_index % Store::WARPS_PER_GROUP * Store::ROW_ITERATIONS * Store::ACCESS_ROWS +
+  return warp_index / Store::WARPS_PER_GROUP * group_rows + warp_index % Store::WARPS_PER_GROUP * Store::WARP_ROWS +
          lane() / Store::ACCESS_WIDTH;
 }
 
@@ -59,7 +58,9 @@ DEVICE Window::AccumulatorRuns<Store::VECTOR> buffered_runs(u32 row, u32 column)
 
 template <class Accumulators> DEVICE void store_by_thread_map(const Params& params, const Work& work,
                                                               const Origin& origin, Accumulators& accumulators) {
-  const u32 row = first_row(Store::STEP_ROWS * Store::STEPS), column = lane() % Store::ACCESS_WIDTH * Store::VECTOR;
+  const u32 row = first_row(Store::STEP_ROWS * Store::STEPS);
+  const u32 column = ptx::thread() / WARP % Store::WARPS_PER_GROUP * Store::WARP_COLUMNS +
+                     lane() % Store::ACCESS_WIDTH * Store::VECTOR;
   const Window window = Window(params, work).from(row, column);
 #pragma unroll
   for (int step = 0; step < Store::STEPS; ++step) {

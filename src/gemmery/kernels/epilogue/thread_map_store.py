@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gemmery.kernels.config import Triple
 from gemmery.kernels.cost import Constants, Features, Terms
 from gemmery.kernels.epilogue.base import Epilogue, Store
-from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape, arrangement
+from gemmery.kernels.epilogue.thread_map import WARP, ThreadMap, TileShape, arrangement
 from gemmery.kernels.layouts import Fragment
 from gemmery.kernels.source import Definitions
 
@@ -24,6 +24,7 @@ class ThreadMapStore(Store):
     thread_map: ThreadMap
     slabs: int
     """The warps that split K."""
+    wants_columns: bool
 
     @staticmethod
     def of(
@@ -43,13 +44,27 @@ class ThreadMapStore(Store):
                 return f"no thread map stores tile {tile} with warps {warps}: {fault}"
             vector //= 2
         found = ThreadMap(shape=shape, count=count, threads=threads, elements_per_access=vector, element_bits=bits)
-        return ThreadMapStore(found, warps[2])
+        return ThreadMapStore(found, warps[2], epilogue.sink.transposes)
 
     @property
     def elements(self) -> int:
         """Of its buffer, for each B."""
         shape = self.thread_map.shape
         return self.slabs * shape.group * shape.row * (shape.column + PADDING)
+
+    @property
+    def accesses(self) -> dict[str, int]:
+        """A group's warps lie below each other. For columns they lie side by side, and each takes all a step's rows."""
+        own = self.thread_map
+        width, columns = WARP // own.shape.row, own.shape.column // own.warps_per_group
+        across = width * own.elements_per_access
+        if self.wants_columns and own.shape.column % (across * own.warps_per_group) == 0:
+            values = width, own.shape.row, 1, columns // across, 0, columns
+        else:
+            rows = own.iterations.row * own.access_rows
+            values = own.access_width, own.access_rows, own.iterations.row, own.iterations.column, rows, 0
+        names = "ACCESS_WIDTH", "ACCESS_ROWS", "ROW_ITERATIONS", "COLUMN_ITERATIONS", "WARP_ROWS", "WARP_COLUMNS"
+        return dict(zip(names, values, strict=True))
 
     def constants(self) -> Definitions:
         thread_map = self.thread_map
@@ -61,14 +76,11 @@ class ThreadMapStore(Store):
             "STEP_ROWS": thread_map.shape.row,
             "WARPS_PER_GROUP": thread_map.warps_per_group,
             "VECTOR": thread_map.elements_per_access,
-            "ACCESS_WIDTH": thread_map.access_width,
-            "ACCESS_ROWS": thread_map.access_rows,
-            "ROW_ITERATIONS": thread_map.iterations.row,
-            "COLUMN_ITERATIONS": thread_map.iterations.column,
+            **self.accesses,
         }
 
     def features(self) -> dict[str, float]:
-        return {"in_pieces": False, "slabs": self.slabs, "access_rows": self.thread_map.access_rows}
+        return {"in_pieces": False, "slabs": self.slabs, "access_rows": self.accesses["ACCESS_ROWS"]}
 
     @staticmethod
     def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:

@@ -10,40 +10,44 @@
 #include <Epilogue>
 #include "work.cuh"
 
+constexpr bool BOTH_SCALED = A::SCALE_GRAIN && B::SCALE_GRAIN;
+
+// Tells whether the product of two of the scales that it has seen may leave the range of a float.
+struct ScaleRange {
+  float largest = 0;
+  u32 smallest = ~0u;  // Twice the bits, less 1, so that the sign drops out and 0 counts as large.
+
+  DEVICE void note(float scale) {
+    largest = fmaxf(largest, fabsf(scale));
+    smallest = min_of(smallest, 2 * bit_cast<u32>(scale) - 1);
+  }
+
+  DEVICE bool is_extreme() const { return largest > 0x1p63f || smallest < 2 * bit_cast<u32>(0x1p-63f) - 1; }
+};
+
 template <class Accumulators> struct Scales {
   static constexpr int GROUPS = Accumulators::COLUMNS / Accumulators::COLUMNS_PER_SCALE;
   float of_row[Accumulators::ROWS], of_column[Operands::BS][GROUPS];
 
-  bool extreme = false;  // Whether the product of two of them may leave the range of a float.
-
-  DEVICE void check_range() {
-    if constexpr (A::SCALE_GRAIN && B::SCALE_GRAIN) {
-      // From 2^-63 up to 2^65, the top two bits of the exponent differ. Scales from 2^-63 up to 2^63 pass.
-      u32 moderate = ~0u;
-      auto note = [&](float scale) {
-        const u32 own = bit_cast<u32>(scale), larger = own + (2 << 23);
-        moderate &= (own ^ own << 1) & (larger ^ larger << 1);
-      };
+  DEVICE bool are_extreme() const {
+    ScaleRange range;
 #pragma unroll
-      for (float scale : of_row) note(scale);
+    for (float scale : of_row) range.note(scale);
 #pragma unroll
-      for (int i = 0; i < Operands::BS * GROUPS; ++i) note(of_column[i / GROUPS][i % GROUPS]);
-      extreme = !(moderate >> 30 & 1);
-    }
+    for (int i = 0; i < Operands::BS * GROUPS; ++i) range.note(of_column[i / GROUPS][i % GROUPS]);
+    return BOTH_SCALED && range.is_extreme();
   }
 
   // Calls `each(visit)`, which must call `visit(p, r, c, step_sum)` for every accumulator of this step.
-  template <class Each> DEVICE void promote(Accumulators& total, Each each) const {
-    if (__builtin_expect(extreme, 0)) {
-      each([&](int p, int r, int c, float step_sum) {
-        total.at(p, r, c) += float(double(step_sum) * of_row[r] * of_column[p][c / Accumulators::COLUMNS_PER_SCALE]);
-      });
-    } else {
-      each([&](int p, int r, int c, float step_sum) {
-        total.at(p, r, c) =
-            fmaf(step_sum, of_row[r] * of_column[p][c / Accumulators::COLUMNS_PER_SCALE], total.at(p, r, c));
-      });
-    }
+  //
+  // With EXTREME, two scales whose product is out of range apply in turn. Both then lie on one side of 1, so the value
+  // between them is in range if the result is. Other elements get the bits that they would get without EXTREME.
+  template <bool EXTREME, class Each> DEVICE void promote(Accumulators& total, Each each) const {
+    each([&](int p, int r, int c, float step_sum) {
+      const float row = of_row[r], column = of_column[p][c / Accumulators::COLUMNS_PER_SCALE], both = row * column;
+      const bool apart = EXTREME && !(fabsf(both) >= 0x1p-126f && fabsf(both) <= 0x1.fffffep127f);
+      total.at(p, r, c) = fmaf(step_sum * (apart ? row : 1), apart ? column : both, total.at(p, r, c));
+    });
   }
 };
 
@@ -68,8 +72,7 @@ template <class Accumulators> struct ScaleReader {
   }
 
   DEVICE Scales<Accumulators> take(int step) {
-    Scales<Accumulators> scales = ahead;
-    scales.check_range();
+    const Scales<Accumulators> scales = ahead;
     read(min_of(step + 1, steps.count - 1));
     return Operands::BLOCK_SCALED ? scales : ahead;
   }

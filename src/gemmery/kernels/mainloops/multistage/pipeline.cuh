@@ -47,14 +47,16 @@ struct Mainloop {
   }
 
   template <class Total> static DEVICE void promote(const Scales<Total>& scales, Total& total, Total& accumulators) {
-    scales.promote(total, [&](auto promote) {
+    auto each = [&](auto promote) {
 #pragma unroll
       for (int i = 0; i < Operands::BS * Accumulators::ROWS * Accumulators::COLUMNS; ++i) {
         const int p = i / (Accumulators::ROWS * Accumulators::COLUMNS),
                   r = i / Accumulators::COLUMNS % Accumulators::ROWS, c = i % Accumulators::COLUMNS;
         promote(p, r, c, accumulators.at(p, r, c));
       }
-    });
+    };
+    if (scales.are_extreme()) scales.template promote<true>(total, each);
+    else scales.template promote<false>(total, each);
     accumulators = {};
   }
 

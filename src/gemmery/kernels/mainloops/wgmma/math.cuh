@@ -97,7 +97,10 @@ struct Mainloop {
   }
 
   // While this warpgroup promotes, the other one has the tensor cores.
-  template <class Total> DEVICE void sum_promoted(int count, Total& total) {
+  //
+  // A branch between a wgmma's end and its promotion measured 12% slower. So unless it is EXTREME, this stops at the
+  // first step with extreme scales, and returns how many steps are left. Their stages are still there.
+  template <bool EXTREME, class Total> DEVICE int sum_promoted(int count, Total& total) {
 #pragma unroll 1
     for (int step = 0; step < count; ++step, ring.advance()) {
       Scales<Total> scales;
@@ -111,10 +114,15 @@ struct Mainloop {
         multiply(accumulators, a, block, false);
         ptx::wgmma_commit();
         if (block == 0) scales = RingScales::read<Total>(ring, warp_row + lane() / 4);
+        if (BOTH_SCALED && !EXTREME && block == 0 && RingScales::are_extreme(ring, group_row)) {
+          ptx::wgmma_wait<0>();
+          pin(accumulators);
+          return count - step;
+        }
         ptx::wgmma_wait<0>();
         pin(accumulators);
         if (block == Pipeline::M_BLOCKS - 1) ring.release();
-        scales.promote(total, [&](auto promote) {
+        scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int i = 0; i < Operands::BS * 2 * Accumulators::COLUMNS; ++i) {
             const int p = i / (2 * Accumulators::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Accumulators::COLUMNS;
@@ -123,6 +131,7 @@ struct Mainloop {
         });
       }
     }
+    return 0;
   }
 
   // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
@@ -137,7 +146,8 @@ struct Mainloop {
           Operands::BLOCK_SCALED ? 0 : max_of(min_of((params.promote_from - work.k_begin) / Tile::K, steps.count), 1);
       if constexpr (Operands::BLOCK_SCALED) accumulators = {};
       else sum_directly(direct, accumulators, [] {});
-      sum_promoted(steps.count - direct, accumulators);
+      const int left = sum_promoted<false>(steps.count - direct, accumulators);
+      if constexpr (BOTH_SCALED) sum_promoted<true>(left, accumulators);
       issued();
     }
   }

@@ -55,7 +55,18 @@ struct RingScales {
           Accumulators::column(g * Accumulators::COLUMNS_PER_SCALE) + (Pipeline::SCALE_SPAN == 1 ? lane() % 4 * 2 : 0);
       scales.of_column[p][g] = B::SCALE_GRAIN ? ptx::load_shared<float>(of_column(ring, p, column)) : 1;
     }
-    scales.check_range();
     return scales;
+  }
+
+  // Of a whole warpgroup, whose warps must all give the same answer.
+  static DEVICE bool are_extreme(const Ring& ring, int group_row) {
+    ScaleRange range;
+#pragma unroll
+    for (int row = 0; row < 64 * Pipeline::M_BLOCKS; row += WARP)
+      range.note(ptx::load_shared<float>(of_row(ring, group_row + row + lane())));
+#pragma unroll
+    for (int first = 0; first < Operands::BS * OF_B; first += WARP)
+      range.note(ptx::load_shared<float>(of_row(ring, Tile::M + min_of<int>(first + lane(), Operands::BS * OF_B - 1))));
+    return ptx::ballot(range.is_extreme());
   }
 };
