@@ -108,8 +108,12 @@ def test_a_group(kernels, rng, scheduler):
 )
 @pytest.mark.parametrize("order", ["t", "n"])
 def test_a_matrix_times_its_transpose_is_symmetric_bit_for_bit(backend, rng, dtype, precision, order):
-    """The short and the small product are cheaper whole, and must be symmetric all the same."""
-    for shape in ((1000, 1536), (1000, 32), (40, 256)) if backend.name == "cuda" else ((280, 512), (40, 32)):
+    """The short and the small products are cheaper whole, and must be symmetric all the same."""
+    for shape in (
+        ((1000, 1536), (1000, 32), (40, 256), (104, 16384))
+        if backend.name == "cuda"
+        else ((280, 512), (40, 32), (24, 4096))
+    ):
         x = holding(rng.standard_normal(shape), dtype, order)
         result = backend.matmul(x, x.T, precision=precision, out_dtype="f64" if dtype == "f64" else "f32")
         assert_same_bits_as_transpose(result)

@@ -70,7 +70,7 @@ def estimate(
     )
     cost = spec.tile_cost(kernels, situation, constants)
     inputs = shape.k * (shape.m * kernels.a_size + shape.n * kernels.b_size)
-    traffic = total(shape.copies * (inputs + shape.m * shape.n * kernels.out_size))
+    traffic = total(shape.copies * (inputs + spec.epilogue.sink.traffic(kernels, shape, constants)))
     bounds = {
         "compute": _compute(cost, tiles, lanes, cut, own),
         "memory": traffic / own.memory_rate,

@@ -64,10 +64,12 @@ def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | N
     among = approaches_of(problem, config, target)
     if problem.is_empty:
         return None
-    if not problem.product.equivalent or config.split_k not in (None, 1):
+    if not problem.product.equivalent or config.split_k == "stream":
         return choose(among)
-    plain = approaches_of(replace(problem, product=problem.product.equivalent), replace(config, split_k=1), target)
-    own, other = choose(among), choose(plain)
+    plain = replace(problem, product=problem.product.equivalent)
+    own, other = choose(among), choose(approaches_of(plain, config, target))
+    if other.split_k == "stream":
+        other = choose(approaches_of(plain, replace(config, split_k=1), target))
     return own if own.cycles < CLEAR_GAIN * other.cycles else other
 
 

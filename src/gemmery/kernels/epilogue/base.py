@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from gemmery.expr.program import OPS, Program
 from gemmery.kernels import tma
-from gemmery.kernels.cost import Constants, Features, Terms
+from gemmery.kernels.cost import Constants, Features, Shape, Terms
 from gemmery.kernels.functions import Functions
 from gemmery.kernels.source import Definitions, Provided, define_struct, include
 from gemmery.problem.dtypes import DType
@@ -34,6 +34,10 @@ class Sink:
 
     def finish(self, out: NDArray[Any]) -> None:
         """The NumPy form. It is given an output that holds every result."""
+
+    def traffic(self, kernels: Features, shape: Shape, constants: Constants) -> Any:
+        """The bytes that one matrix's results count as in memory."""
+        return shape.m * shape.n * kernels.out_size
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         """What it adds to the store, for so many elements of a tile."""

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.kernels.cost import Constants, Features, Terms
+from gemmery.kernels.cost import Constants, Features, Shape, Terms
 from gemmery.kernels.epilogue.base import Sink
 
 BLOCK = 128
@@ -23,6 +23,12 @@ class Mirror(Sink):
             bits[..., :top, rows] = bits[..., rows, :top].mT
             corner = bits[..., rows, rows]
             corner[...] = np.where(np.tri(corner.shape[-1], dtype=bool), corner, corner.mT)
+
+    def traffic(self, kernels: Features, shape: Shape, constants: Constants) -> Any:
+        """Lines that are written in parts, by tiles that run far apart in time, cost more."""
+        own, straddles = constants.mirror, shape.n * kernels.out_size % 32 > 0
+        narrow = 0 if kernels.in_pieces.all() else kernels.access_rows > 8
+        return super().traffic(kernels, shape, constants) * (1 + own.straddling * straddles + own.narrow * narrow)
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.mirror

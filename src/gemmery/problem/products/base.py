@@ -33,7 +33,7 @@ class Product(ABC):
     """Whether a batch of As that share their Bs may be taken as one tall A."""
     is_symmetric: bool = False
     equivalent: Product | None = None
-    """Another that gives this one's guarantees as long as K is not split, and may be faster."""
+    """Another that gives this one's guarantees as long as all tiles cut K alike, and may be faster."""
 
     schedulers: ClassVar[tuple[str, ...]]
     """Those that can run it, the plainest first."""
