@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmery.errors import ConfigError
-from gemmery.interop import are_eager_tensors, execute
+from gemmery.expr.trace import dynamo_is_tracing
+from gemmery.interop import execute
 from gemmery.kernels.config import Config
 from gemmery.problem.signature import MATMUL
 from gemmery.runtime.call import Call, Options, bind, bind_grouped, bind_matmul, bind_partitioned, bind_ragged
@@ -53,10 +54,11 @@ def matmul(
     """
     if (
         c is beta is out is out_dtype is epilogue is precision is config is None  # type: ignore[comparison-overlap]
-        and are_eager_tensors(a, b)
+        and not dynamo_is_tracing()
         and (args is _NO_ARGS and batch_invariant is symmetric is False and type(alpha) is float and alpha == 1)
+        and (shortcuts := MEMO.shortcuts.get((type(a), type(b))))
     ):
-        for shortcut in MEMO.shortcuts.get((a.shape, b.shape), ()):  # type: ignore[union-attr]
+        for shortcut in shortcuts.get((a.shape, b.shape), ()):  # type: ignore[union-attr]
             if (result := shortcut(a, b)) is not None:
                 return result
     options = c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 Value = TypeVar("Value")
+_new = tuple.__new__  # Quicker than a NamedTuple's own constructor, and this runs on every call.
 
 
 @dataclass(frozen=True)
@@ -103,4 +104,4 @@ class Recorder:
         return self._steps.setdefault((what, (index,)), len(self._steps))
 
     def program(self, results: Sequence[int]) -> Program:
-        return Program(tuple(self._steps), tuple(results))
+        return _new(Program, (tuple(self._steps), tuple(results)))

@@ -33,12 +33,10 @@ def dynamo_is_tracing() -> bool:
     return _pytorch_is_loaded() and _is_dynamo_compiling()
 
 
-def new_recording(numbers: list[float]) -> Recording:
-    if dynamo_is_tracing():
-        from gemmery.expr.dynamo import TensorRecording
+def _compiled_recording(numbers: list[float]) -> Recording:
+    from gemmery.expr.dynamo import TensorRecording
 
-        return TensorRecording(numbers)
-    return Recording(numbers)
+    return TensorRecording(numbers)
 
 
 def trace(
@@ -50,7 +48,7 @@ def trace(
     """
     if not callable(function):
         raise ConfigError(f"{role} must be a function, such as gm.ops.relu, not {function!r}")
-    recording = new_recording(numbers)
+    recording = _compiled_recording(numbers) if _pytorch_is_loaded() and _is_dynamo_compiling() else Recording(numbers)
     values, inputs = [], 0
     for parameter in parameters:
         values.append(

@@ -67,16 +67,6 @@ def describe(call: Call, user: str) -> Request:
     return request_of(library_of(call.inputs + (call.outs or []), user), call)[0]
 
 
-def are_eager_tensors(a: object, b: object) -> bool:
-    """Whether both are PyTorch's, outside of torch.compile."""
-    if not hasattr(a, "requires_grad"):
-        return False
-    import torch
-
-    is_eager = not torch.compiler.is_dynamo_compiling()
-    return is_eager and type(a) is torch.Tensor and type(b) in (torch.Tensor, torch.nn.Parameter)
-
-
 def is_column_major(array: Any) -> bool:
     """Whether an array of any library has matrices whose columns run along memory."""
     strides: Any = array.stride() if hasattr(array, "stride") else getattr(array, "strides", ())

@@ -20,8 +20,8 @@ Shortcut = Callable[..., Any]
 class Memo(dict[Request, Launcher]):
     def __init__(self) -> None:
         self._arrays, self._lock = 0, threading.Lock()
-        self.shortcuts: dict[Any, tuple[Shortcut, ...]] = {}
-        """For a bare `a @ b`, by the two shapes."""
+        self.shortcuts: dict[tuple[type, type], dict[Any, tuple[Shortcut, ...]]] = {}
+        """For a bare `a @ b`, by the two classes and then by the two shapes."""
 
     def remember(self, launcher: Launcher) -> None:
         arrays = len(launcher.request.layouts)
@@ -32,10 +32,11 @@ class Memo(dict[Request, Launcher]):
             if self.setdefault(launcher.request, launcher) is launcher:
                 self._arrays += arrays
 
-    def remember_shortcut(self, shapes: Any, shortcut: Shortcut) -> None:
-        if len(self.shortcuts) >= MAX_SHAPES:
-            self.shortcuts.clear()
-        self.shortcuts[shapes] = shortcut, *self.shortcuts.get(shapes, ())[: MAX_LAYOUTS - 1]
+    def remember_shortcut(self, a: Any, b: Any, shortcut: Shortcut) -> None:
+        by_shapes, shapes = self.shortcuts.setdefault((type(a), type(b)), {}), (a.shape, b.shape)
+        if len(by_shapes) >= MAX_SHAPES:
+            by_shapes.clear()
+        by_shapes[shapes] = shortcut, *by_shapes.get(shapes, ())[: MAX_LAYOUTS - 1]
 
     def forget(self) -> None:
         with self._lock:

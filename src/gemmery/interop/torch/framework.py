@@ -33,13 +33,15 @@ class PyTorch(Framework):
         if self.library_for(tensors) is not TENSORS or internals.is_watched():
             return _through_operator(call)
         launcher, tensors, addresses = pipeline.look_up(TENSORS, call)
-        is_bare = call.outs is None and call.signature == _BARE and call.numbers[0] == 1 and call.config is None
+        if call.outs is not None:
+            return pipeline.launch(call, launcher, tensors, addresses)
+        is_bare = call.signature == _BARE and call.numbers[0] == 1 and call.config is None
         if is_bare and (shortcut := shortcut_of(call, launcher)):
-            MEMO.remember_shortcut((tensors[0].shape, tensors[1].shape), shortcut)
-        return pipeline.launch(call, launcher, tensors, addresses)
+            MEMO.remember_shortcut(tensors[0], tensors[1], shortcut)
+        return launcher.run(call, tensors[0], addresses)
 
     def library_for(self, arrays: list[Any]) -> ArrayLibrary | str:
-        if internals.forward_mode_may_be_on():
+        if internals.forward_level() >= 0:
             refuse_forward_mode([tensor for tensor in arrays if type(tensor) in PLAIN])
         differentiates = torch.is_grad_enabled()
         for tensor in arrays:

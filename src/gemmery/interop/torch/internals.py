@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -42,9 +42,8 @@ is_zero_tensor: Callable[[Any], bool] = _private("Tensor._is_zerotensor", lambda
 _guards = _private("_C._dynamo.guards.TensorGuards", None)
 
 
-def forward_mode_may_be_on() -> bool:
-    level: int = getattr(forward_ad, "_current_level", 0)
-    return level >= 0
+forward_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level", 0)
+"""Below 0 where forward mode is certainly off."""
 
 
 def is_traced() -> bool:

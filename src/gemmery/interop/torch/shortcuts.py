@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmery.interop import are_eager_tensors
-from gemmery.interop.torch.tensors import recogniser
+from gemmery.interop.torch.tensors import PLAIN, recogniser
 from gemmery.kernels import cache
 from gemmery.problem.products.symmetric import is_own_transpose
 from gemmery.problem.signature import MATMUL, OperandSignature
@@ -24,7 +23,7 @@ def shortcut_of(call: Call, launcher: Launcher) -> Shortcut | None:
     plain = signature.operands == (OperandSignature(), OperandSignature()) and not (
         signature.epilogue or signature.has_c
     )
-    if signature.product != MATMUL or call.several or not plain or not are_eager_tensors(*call.inputs):
+    if signature.product != MATMUL or call.several or not plain or not all(type(each) in PLAIN for each in arrays):
         return None
     addresses_of, numbers, backend = recogniser(arrays), call.numbers, host_backend.get()
     if not addresses_of or any(view.misalignment for view in launcher.job.views()):

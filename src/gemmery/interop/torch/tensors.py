@@ -21,6 +21,7 @@ DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
 class Tensors:
     name = "PyTorch"
     strides_in_bytes = False
+    stream = staticmethod(internals.current_stream)
 
     def __reduce__(self) -> str:
         return "TENSORS"
@@ -28,7 +29,7 @@ class Tensors:
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         layouts: list[Layout] = []
         addresses: list[int] = []
-        forward_mode = internals.forward_mode_may_be_on()
+        forward_mode = internals.forward_level() >= 0
         try:
             for tensor in arrays:
                 if type(tensor) not in PLAIN or forward_mode or tensor.is_neg():
@@ -61,9 +62,6 @@ class Tensors:
         if device.type != "cuda" or torch.version.cuda is None:
             raise DeviceError(f"tensors on {device} are not supported: move them to an NVIDIA GPU or to the CPU")
         return int(device.index)
-
-    def stream(self, gpu_index: int) -> int:
-        return internals.current_stream(gpu_index)
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
         strides, wanted = packed_strides(shape), DTYPES[dtype]
@@ -105,7 +103,7 @@ def recogniser(tensors: list[Any]) -> Callable[..., list[int] | None] | None:
     count = len(tensors)
 
     def addresses_of(*given: Any) -> list[int] | None:
-        if internals.forward_mode_may_be_on() or (has_gradient and torch.is_grad_enabled()):
+        if internals.forward_level() >= 0 or (has_gradient and torch.is_grad_enabled()):
             return None
         return [*map(address_of, given)] if len(given) == count and alike(*given) else None
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -21,7 +20,6 @@ from gemmery.problem.dtypes import HALVES, DType
 from gemmery.problem.problem import Problem
 
 
-@dataclass(frozen=True)
 class MmaSpec(MultistageSpec):
     name = "mma"
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from gemmery.kernels.config import Config, Triple
@@ -22,7 +21,6 @@ BLACKWELL_TRANSPOSE_REGISTERS = 48
 """What copies that transpose both operands need there."""
 
 
-@dataclass(frozen=True)
 class SimtSpec(MultistageSpec):
     name = "simt"
 
