@@ -135,7 +135,10 @@ def test_without_a_gpu_nothing_falls_back():
 
 def test_importing_loads_no_framework_and_missing_bindings_are_explained():
     program = """
-import sys, gemmery as gm
+import sys
+for name in [name for name in sys.modules if name.split(".")[0] == "cuda"]:
+    del sys.modules[name]  # cuda-bindings 12 imports itself when Python starts.
+import gemmery as gm
 assert not {"torch", "cupy", "jax", "cuda", "typer", "rich"} & set(sys.modules)
 sys.modules["cuda"] = None
 from gemmery.runtime.cuda import compiler

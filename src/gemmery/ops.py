@@ -12,6 +12,7 @@ import numpy as np
 
 from gemmery.errors import ConfigError
 from gemmery.expr import operators
+from gemmery.expr.erf import erf as _erf
 from gemmery.expr.program import OPS, Op, register
 from gemmery.expr.recording import Traced
 from gemmery.expr.trace import dynamo_is_tracing
@@ -59,10 +60,6 @@ def _function(key: str) -> Callable[..., Any]:
 
     apply.__name__ = apply.__qualname__ = name
     return apply
-
-
-def _erf(x: Any) -> Any:
-    return np.vectorize(math.erf, otypes=[np.result_type(x, np.float32)])(x)
 
 
 def _sigmoid(x: Any) -> Any:

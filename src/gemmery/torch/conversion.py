@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
@@ -15,24 +18,63 @@ from gemmery.api.quantizing import quantize
 from gemmery.errors import ConfigError
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import FP8, dtype_of
+from gemmery.torch.coverage import SKIPPED
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear, quantization_config
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, *, quantize_to: Any = None) -> Model:
-    """Turns a model's nn.Linear layers into gemmery's, in place, and returns the model.
+def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] = ()) -> Model:
+    """Moves a model's linear layers and experts onto gemmery's kernels, in place, and returns the model.
 
-    Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear
-    are left as they are. With `quantize_to`, an fp8 format, they become QuantizedLinear instead.
+    Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear are left as they
+    are, and so is each module that a name or a glob pattern in `skip` matches, with all that it holds. With
+    `quantize_to`, an fp8 format, the nn.Linear layers become QuantizedLinear.
     """
     target = None if quantize_to is None else DTYPES[dtype_of(quantize_to, "quantize_to", FP8)]
-    layers = [module for module in model.modules() if type(module) in (nn.Linear, Linear)]
+    skipped = _matching(model, [skip] if isinstance(skip, str) else list(skip))
+    modules = [module for module in model.modules() if module not in skipped]
+    layers = [module for module in modules if type(module) in (nn.Linear, Linear)]
     if target is None:
         for layer in layers:
             _become(layer, Linear)
-        return model
+    else:
+        _quantize(model, layers, target)
+    if "transformers" in sys.modules:
+        _convert_transformers_layers(modules)
+    for module in skipped:
+        setattr(module, SKIPPED, True)
+    return model
+
+
+def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
+    """A pattern may leave out the first parts of a module's name."""
+    named, found = dict(model.named_modules(remove_duplicate=False)), set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ConfigError(f"skip takes names or glob patterns, not {type(pattern).__name__}")
+        names = [name for name in named if fnmatchcase(f".{name}", f"*.{pattern.strip()}")]
+        if not names or not pattern.strip():
+            close = get_close_matches(pattern, {*named, *(name.rpartition(".")[2] for name in named)}, 1)
+            raise ConfigError(f"skip's {pattern!r} matches no module" + "".join(f": is it {each!r}?" for each in close))
+        found |= {module for name in names for module in named[name].modules()}
+    return found
+
+
+def _convert_transformers_layers(modules: list[nn.Module]) -> None:
+    from gemmery.torch import transformers_layers as layers
+
+    for module in modules:
+        if layers.is_stock_conv1d(module):
+            _become(module, layers.Conv1D)
+        elif layers.is_experts(module):
+            from gemmery.torch.transformers_experts import take_over
+
+            take_over(module)
+
+
+def _quantize(model: nn.Module, layers: list[nn.Module], target: torch.dtype) -> None:
     # Every weight is quantised before any layer changes, so that a failure leaves the model whole.
     users = {id(layer.weight): layer for layer in layers}
     keys = [id(layer.weight) for layer in layers]
@@ -44,7 +86,6 @@ def convert(model: Model, *, quantize_to: Any = None) -> Model:
         layer.register_buffer("weight_bits", bits[key][0])
         layer.register_buffer("scale_bits", bits[key][1])
     _record_in_configs(model, target)
-    return model
 
 
 def _quantized_bits(layer: nn.Module, target: torch.dtype) -> tuple[Tensor, Tensor]:

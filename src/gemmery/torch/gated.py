@@ -114,7 +114,7 @@ class GatedMLP(nn.Module):  # type: ignore[misc]
         return matmul(_hidden(rows, gate, up, None, None, activation, False), down.mT).reshape(x.shape)
 
 
-def _route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def route(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sorts the (token, choice) pairs by expert. Gives the order, each pair's place in it, and the groups' ends.
 
     Pairs with an id out of range sort past the last end, where rows come out zero.
@@ -135,7 +135,7 @@ def _combine(rows: Tensor, places: Tensor) -> Tensor:
 def _experts_forward(
     x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation, saves: bool
 ) -> Any:
-    order, places, ends = _route(ids, len(down))
+    order, places, ends = route(ids, len(down))
     tokens, shares = order // ids.shape[1], weights.reshape(-1)[order, None]
     rows = x.index_select(0, tokens)
     gate, up = gate_up.chunk(2, dim=1)
@@ -168,6 +168,16 @@ class _Routed(torch.autograd.Function):  # type: ignore[misc]
             ragged_matmul(dy.mT, hidden, ends) if needs[4] else None,
             None,
         )
+
+
+def gated_experts(
+    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation
+) -> Any:
+    rows, gate_up, down = (each.to(autocast_type(each)) for each in (x.reshape(-1, x.shape[-1]), gate_up, down))
+    ids, weights = (each.reshape(-1, each.shape[-1]) for each in (ids, weights))
+    if torch.is_grad_enabled() and any(each.requires_grad for each in (rows, weights, gate_up, down)):
+        return _Routed.apply(rows, ids, weights, gate_up, down, activation).reshape(x.shape)
+    return _experts_forward(rows, ids, weights, gate_up, down, activation, False).reshape(x.shape)
 
 
 class Experts(nn.Module):  # type: ignore[misc]
@@ -221,11 +231,5 @@ class Experts(nn.Module):  # type: ignore[misc]
             raise DTypeError(
                 f"topk_ids must be integers and topk_weights floats, not {topk_ids.dtype} and {topk_weights.dtype}"
             )
-        rows, gate_up, down = (
-            each.to(autocast_type(each)) for each in (x.reshape(-1, x.shape[-1]), self.gate_up_proj, self.down_proj)
-        )
-        ids, weights = (each.reshape(-1, each.shape[-1]) for each in (topk_ids, topk_weights))
         activation = activation_function(self.activation)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in (rows, weights, gate_up, down)):
-            return _Routed.apply(rows, ids, weights, gate_up, down, activation).reshape(x.shape)
-        return _experts_forward(rows, ids, weights, gate_up, down, activation, False).reshape(x.shape)
+        return gated_experts(x, topk_ids, topk_weights, self.gate_up_proj, self.down_proj, activation)

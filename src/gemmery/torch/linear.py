@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gemmery import ops
 from gemmery.api.products import matmul
 from gemmery.errors import ConfigError
+from gemmery.interop.torch.tensors import PLAIN, WRAPPERS
 
 Activation = Callable[[Any], Any]
 
@@ -28,6 +30,16 @@ def checked_activation(given: Activation | str) -> Activation | str:
 def activation_function(given: Activation | str) -> Activation:
     function: Activation = ACTIVATIONS[given] if isinstance(given, str) else given
     return function
+
+
+def can_multiply(x: Any, weight: Any) -> bool:
+    """False for what is not a dense tensor with values: meta, a subclass, jagged, or an fx proxy."""
+    if not (
+        (type(x) in PLAIN or type(x).__name__ in WRAPPERS)
+        and (type(weight) in PLAIN or type(weight).__name__ in WRAPPERS)
+    ):
+        return False
+    return not (x.is_meta or x.is_nested) and x.layout == weight.layout == torch.strided
 
 
 def affine(x: Any, weight: Any, bias: Tensor | None, activation: Activation | str | None, out_dtype: Any = None) -> Any:
@@ -60,6 +72,8 @@ class Linear(nn.Linear):  # type: ignore[misc]
         self.activation = None if activation is None else checked_activation(activation)
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.activation is None and not can_multiply(input, self.weight):
+            return nn.functional.linear(input, self.weight, self.bias)
         return affine(input, self.weight, self.bias, self.activation)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.shortcuts import shortcut_of
-from gemmery.interop.torch.tensors import PLAIN, TENSORS, refuse_forward_mode
+from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS, refuse_forward_mode
 from gemmery.problem.signature import MATMUL, OperandSignature, Signature
 from gemmery.runtime import pipeline
 from gemmery.runtime.arrays import ArrayLibrary
@@ -17,7 +17,6 @@ from gemmery.runtime.frameworks import REGISTERED, Framework
 from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import MEMO, Shortcut
 
-_WRAPPERS = ("DTensor", "FakeTensor", "FunctionalTensor")
 _BARE = Signature(MATMUL, (OperandSignature(), OperandSignature()))
 
 
@@ -48,7 +47,7 @@ class PyTorch(Framework):
             if type(tensor) in PLAIN:
                 if differentiates and tensor.requires_grad:
                     return "gives no gradient: call the product itself, or use torch.no_grad()"
-            elif type(tensor).__name__ in _WRAPPERS:
+            elif type(tensor).__name__ in WRAPPERS:
                 return f"takes plain tensors: a {type(tensor).__name__} works only in the products themselves"
         return TENSORS
 

@@ -15,6 +15,8 @@ from gemmery.problem.view import packed_strides
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
+WRAPPERS = ("DTensor", "FakeTensor", "FunctionalTensor")
+"""The subclasses that the products take, through the custom op."""
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
 
 
