@@ -191,7 +191,6 @@ def test_what_has_no_gradient_raises(device):
         lambda: gm.matmul(gm.Mapped(a, opaque), a),
         lambda: gm.matmul(a, a, epilogue=lambda *x: sum(x), args=(a,) * 63),
         lambda: gm.plan(gm.matmul, a, a),
-        lambda: torch.autograd.grad(gm.matmul(a, a).sum(), a, create_graph=True),
     ):
         with pytest.raises(gm.ConfigError, match=r"gradient|derivative"):
             call()
@@ -199,11 +198,13 @@ def test_what_has_no_gradient_raises(device):
 
 @pytest.mark.parametrize("name", ["c", "outputs", "tuple", "grouped", "ragged gated", "ragged K", "partitioned"])
 def test_opcheck(device, name, monkeypatch):
+    from torch.utils.flop_counter import FlopCounterMode
+
     from gemmery.interop.torch import operator as custom
 
     function, *shapes = PRODUCTS[name]
     calls, real = [], custom.product
-    with monkeypatch.context() as patch:
+    with monkeypatch.context() as patch, FlopCounterMode(display=False):
         patch.setattr(custom, "product", lambda *args: calls.append(args) or real(*args))
         function(*leaves(device, *shapes))
     (tensors, *rest), *_ = calls

@@ -24,6 +24,7 @@ SIZES = {
 }
 DENSE = "llama mistral qwen2 qwen3 gemma gemma2 phi phi3 gpt2 gpt_neox gptj opt olmo2 stablelm starcoder2 cohere"
 MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "gpt_oss", "glm4_moe", "granitemoe"]
+GATED = "llama mistral qwen2 qwen3 gemma gemma2 phi3 olmo2 stablelm cohere qwen2_moe glm4_moe"
 ENCODERS = ["bert", "roberta", "electra"]
 
 
@@ -46,7 +47,7 @@ def assert_same_loss_and_gradients(ours, stock):
     losses = [model(ids, labels=ids).loss for model in (ours, stock)]
     torch.testing.assert_close(*losses)
     found, expected = (
-        torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        torch.autograd.grad(loss, [each for each in model.parameters() if each.requires_grad], materialize_grads=True)
         for loss, model in zip(losses, (ours, stock), strict=True)
     )
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
@@ -58,7 +59,37 @@ def test_a_converted_model_has_stocks_loss_and_gradients(family, device):
     ours = convert(copy.deepcopy(stock))
     assert list(ours.state_dict()) == list(stock.state_dict())
     assert summary(ours).share > 0.97 and summary(stock).share == 0
+    assert bool(summary(ours).fused) == (family in GATED.split())
     assert_same_loss_and_gradients(ours, stock)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
+def test_training_with_checkpoints_and_adapters(family, device):
+    peft = pytest.importorskip("peft")
+    models = [convert(tiny(family, device)), tiny(family, device)]
+    for model in models:
+        model.gradient_checkpointing_enable()
+        for module in model.train().modules():
+            module.training = not isinstance(module, torch.nn.Dropout) and "Attention" not in type(module).__name__
+    for _ in range(3):
+        assert_same_loss_and_gradients(*models)
+    targets = {"llama": ["q_proj", "up_proj"], "gpt2": ["c_fc"], "mixtral": ["q_proj"]}[family]
+    for model in models:
+        torch.manual_seed(0)
+        config = peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False, fan_in_fan_out=family == "gpt2")
+        peft.inject_adapter_in_model(config, model).enable_input_require_grads()
+    assert_same_loss_and_gradients(*models)
+
+
+def test_a_real_chat_model_generates_the_same_text():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    expected = model.generate(**prompt, max_new_tokens=20, do_sample=False)
+    assert torch.equal(convert(model).generate(**prompt, max_new_tokens=20, do_sample=False), expected)
+    assert "Paris" in tokenizer.decode(expected[0]) and (summary(model).share, summary(model).fused) == (1, 30)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])

@@ -47,12 +47,17 @@ def test_example(needs, words, printed):
 
 
 @pytest.mark.parametrize(
-    ("script", "printed"), [("examples/expert_parallel.py", "match"), ("tests/sharded_cases.py", "all shardings agree")]
+    ("needs", "script", "printed"),
+    [
+        ("torch", "examples/expert_parallel.py", "match"),
+        ("torch", "tests/sharded_cases.py", "all shardings agree"),
+        ("torch transformers", "tests/parallel_cases.py", "all match stock"),
+    ],
 )
-def test_two_gloo_ranks(script, printed):
+def test_two_gloo_ranks(needs, script, printed):
     assert (
         run(
-            "torch",
+            needs,
             *TWO_RANKS,
             script,
             CUDA_VISIBLE_DEVICES="",

@@ -155,9 +155,8 @@ def test_an_adapter_merges_equally_or_is_refused():
     torch.testing.assert_close(model(x), model.merge_and_unload()(x))
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager"])
 @pytest.mark.parametrize("kind", ["linear", "gated", "experts"])
-def test_a_second_derivative_never_vanishes(device, kind, backend):
+def test_a_compiled_second_derivative_never_vanishes(device, kind):
     routing = torch.zeros(1, 1, dtype=torch.long, device=device), torch.ones(1, 1, device=device)
     layer, more = {
         "linear": (Linear(4, 4, activation="tanh"), ()),
@@ -165,17 +164,9 @@ def test_a_second_derivative_never_vanishes(device, kind, backend):
         "experts": (Experts(2, 4, 8), routing),
     }[kind]
     layer, x = layer.to(device), torch.randn(1, 4, device=device, requires_grad=True)
-    layer = torch.compile(layer, backend=backend) if backend else layer
-
-    def penalised():
-        y = layer(x, *more).sum()
+    y = torch.compile(layer, backend="aot_eager")(x, *more).sum()
+    with pytest.raises(RuntimeError, match="double backward"):
         (y + torch.autograd.grad(y, x, create_graph=True)[0].square().sum()).backward()
-
-    # PyTorch's own compiled layers give a Hessian of zeros, so only the penalty is tried on compiled ones.
-    hessian = functools.partial(torch.autograd.functional.hessian, lambda x: layer(x, *more).sum(), x)
-    for function in (penalised,) if backend else (penalised, hessian):
-        with pytest.raises((gm.ConfigError, RuntimeError), match=r"second derivative|double backward"):
-            function()
 
 
 def test_a_custom_gate_is_differentiated_at_unrounded_sums(device):

@@ -90,8 +90,6 @@ def test_a_gradient_is_never_dropped(device):
     a = torch.nn.Parameter(whole(device, 8, 8))
     with pytest.raises(gm.ConfigError, match="gradient"):
         gm.matmul(a, a, out=torch.empty_like(a))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(gm.ConfigError, match="gradient"):
-        gm.matmul(torch.autograd.forward_ad.make_dual(a.detach(), a.detach()), a.detach())
     with torch.no_grad():
         assert torch.equal(gm.matmul(a, a), a @ a)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from dataclasses import astuple
 from typing import Any, NamedTuple
@@ -45,7 +46,11 @@ class Plan:
             self._keywords["out_dtype"] = out_dtypes if call.several else out_dtypes[0]
             call = call_of("plan", product, operands, keywords | self._keywords)
         self._adopt(look_up(library_of(call.inputs + (call.outs or []), "a plan"), call, Memo())[0])
-        self._shortcut = framework_of(call.inputs[0]).shortcut(call, self._launcher)
+        # A shortcut takes the operands as they are given, and has the numbers of this call.
+        as_given = len(call.inputs) == len(operands) and all(map(operator.is_, call.inputs, operands))
+        is_fixed = as_given and not (call.several or call.signature.epilogue)
+        self._shortcut = framework_of(call.inputs[0]).shortcut(call, self._launcher) if is_fixed else None
+        self._shortcut_takes = len(operands), call.outs is None
 
     def _adopt(self, launcher: Launcher) -> None:
         self._launcher, self._known = launcher, {launcher}
@@ -77,8 +82,8 @@ class Plan:
         self._shortcut = None
 
     def __call__(self, *operands: Any, out: Any = None, **keywords: Any) -> Any:
-        if self._shortcut and not keywords and len(operands) == 2:
-            result = self._shortcut(*operands) if out is None else self._shortcut(*operands, out)
+        if self._shortcut and not keywords and (len(operands), out is None) == self._shortcut_takes:
+            result = self._shortcut(operands if out is None else (*operands, out))
             if result is not None:
                 return result
         planned = self._launcher.request

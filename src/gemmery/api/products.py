@@ -11,7 +11,7 @@ from gemmery.interop import execute
 from gemmery.kernels.config import Config
 from gemmery.problem.signature import MATMUL
 from gemmery.runtime.call import Call, Options, bind, bind_grouped, bind_matmul, bind_partitioned, bind_ragged
-from gemmery.runtime.memo import MEMO
+from gemmery.runtime.frameworks import BARE_PRODUCTS
 
 Array = Any
 """NumPy's, PyTorch's, CuPy's or JAX's. An operand may also be a gm.Scaled or a gm.Mapped."""
@@ -56,11 +56,9 @@ def matmul(
         c is beta is out is out_dtype is epilogue is precision is config is None  # type: ignore[comparison-overlap]
         and not dynamo_is_tracing()
         and (args is _NO_ARGS and batch_invariant is symmetric is False and type(alpha) is float and alpha == 1)
-        and (shortcuts := MEMO.shortcuts.get((type(a), type(b))))
+        and (bare_product := BARE_PRODUCTS.get(type(a)))
     ):
-        for shortcut in shortcuts.get((a.shape, b.shape), ()):  # type: ignore[union-attr]
-            if (result := shortcut(a, b)) is not None:
-                return result
+        return bare_product(a, b)
     options = c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config
     return execute(bind(MATMUL, a, b, _new(Options, options)))
 

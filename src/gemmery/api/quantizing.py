@@ -32,6 +32,8 @@ def quantize(
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
         raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
+    if not isinstance(dtype, str):
+        dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES).name
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         transposed = Scaled(x, scale).mT

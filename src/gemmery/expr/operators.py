@@ -35,7 +35,9 @@ POWER = register(Op("**", 2, "y == 2 ? x * x : pow(x, y)", np.power, _power_deri
 NEGATE = register(Op("-", 1, "-x", np.negative, lambda x: -1, integer="-u64(x)"))
 ABSOLUTE = register(Op("abs", 1, "fabs(x)", np.abs, lambda x: (x > 0) - (x < 0), integer="x < 0 ? -u64(x) : x"))
 LOG = register(Op("log", 1, "log(x)", np.log, lambda x: 1 / x))
-GATE = register(Op("gate", 2, "y == 0 ? 0 : x * y", lambda x, y: np.where(y == 0, 0, x * y), None))
+GATE = register(
+    Op("gate", 2, "y == 0 ? 0 : x * y", lambda x, y: np.where(y == 0, 0, x * y), lambda x, y: (y, x), selects=True)
+)
 """Multiplies a gradient by the partial derivative of an op that selects."""
 JOIN = register(Op("join", 2, "", lambda x, y: x * 2**32 + y, lambda x, y: (None, None), integer="x * (1ll << 32) + y"))
 """An int64 from its two halves."""

@@ -42,9 +42,9 @@ def execute(call: Call) -> Any:
         return []
     first = call.inputs[0]
     if hasattr(first, "requires_grad") and dynamo_is_tracing():
-        from gemmery.interop.torch import operator  # Dynamo would guard on a look-up, and cannot import by name.
+        from gemmery.interop.torch import dispatch  # Dynamo would guard on a look-up, and cannot import by name.
 
-        return shaped(call, operator.run(call))
+        return shaped(call, dispatch.run(call))
     outs = (_by_type.get(type(first)) or framework_of(first)).run(call)
     return shaped(call, outs) if call.several or call.signature.product == GROUPED else outs[0]
 

@@ -39,7 +39,8 @@ _DIFFERENTIABLE = (dtypes.F64, dtypes.F32, *dtypes.HALVES)
 class Library(Protocol):
     """Beyond this, arrays need only shape, dtype, slicing, reshape and *."""
 
-    def run(self, call: Call) -> list[Any]: ...
+    @property
+    def run(self) -> Callable[[Call], list[Any]]: ...
 
     def transposed(self, array: Any) -> Any:
         """With no copy. The result need only serve as an operand."""
@@ -120,10 +121,23 @@ def saving(call: Call, tape: Tape) -> Call:
     )
 
 
-def backward(library: Library, call: Call, tape: Tape, saved: Sequence[Any], of_results: Sequence[Any]) -> list[Any]:
-    """The gradient of each input that needs one. In `of_results`, None stands for a result that was not used."""
+def reads_a(call: Call, tape: Tape) -> bool:
+    """Whether a derivative of any order needs more of A than its shape."""
+    of_bs = tape.needed[call.members : len(call.signature.operands) * call.members]
+    return bool(any(of_bs) or call.signature.operands[0].function or saved_count(_differentiated(call, tape)))
+
+
+def backward(
+    library: Library, call: Call, tape: Tape, saved: Sequence[Any] | None, of_results: Sequence[Any]
+) -> list[Any]:
+    """The gradient of each input that needs one. In `of_results`, None stands for a result that was not used.
+
+    Without `saved`, that is computed again from the inputs, so that this pass can be differentiated too.
+    """
     epilogue, count = _differentiated(call, tape), call.members
-    if call.signature.symmetric and saved_count(epilogue):  # What would be saved need not be symmetric.
+    if not saved_count(epilogue):
+        saved = ()
+    elif saved is None or call.signature.symmetric:  # What would be saved need not be symmetric.
         whole = saving(call._replace(signature=call.signature._replace(symmetric=False)), tape)
         saved = library.run(whole)[len(of_results) :]
     alike = defaultdict(list)

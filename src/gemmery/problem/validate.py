@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import lru_cache
 
-import numpy as np
-
 from gemmery.errors import ConfigError, DTypeError, GemmError, ShapeError
 from gemmery.problem import dtypes
 from gemmery.problem.arithmetic import ceil_div
@@ -31,7 +29,6 @@ def build_job(
 ) -> Job:
     """An error in a group names its member."""
     check_counts(signature)
-    _check_options(signature)
     members: list[Member] = []
     for index in range(count):
         try:
@@ -46,13 +43,6 @@ def build_job(
                 raise
             raise type(error)(f"problem {index}: {error}") from None
     return Job(signature, members, own_transpose)
-
-
-def _check_options(signature: Signature) -> None:
-    """A Signature becomes a key of several caches. A tensor can be hashed, and they would keep it alive."""
-    for option in (*signature.out_dtypes, signature.precision, signature.batch_invariant):
-        if hasattr(option, "__array__") and not isinstance(option, type | np.generic):
-            raise DTypeError("out_dtype, precision and batch_invariant each take one plain value, not an array")
 
 
 @lru_cache(maxsize=16384)

@@ -6,8 +6,11 @@ layouts are in problem/validate.py, and run once.
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.expr.recording import NUMBER_TYPES
@@ -32,6 +35,31 @@ class Call(NamedTuple):
     members: int
     several: bool
     """Whether each result is a tuple."""
+
+    @property
+    def results(self) -> int:
+        return self.members * len(self.signature.out_dtypes)
+
+
+class FrozenCall(NamedTuple):
+    """All of a call but its arrays, as a key."""
+
+    signature: Signature
+    config: Config | None
+    number_bits: bytes
+    """As floats, 0 would equal -0, and NaN would not equal itself."""
+    members: int
+    inputs: int
+
+    @staticmethod
+    def of(call: Call) -> FrozenCall:
+        signature, config, inputs, _, numbers, members, _ = call
+        return _new(FrozenCall, (signature, config, array("d", numbers).tobytes(), members, len(inputs)))
+
+    def on(self, arrays: Sequence[Any]) -> Call:
+        """The inputs, and then any outputs."""
+        inputs, outs, numbers = list(arrays[: self.inputs]), list(arrays[self.inputs :]), array("d", self.number_bits)
+        return Call(self.signature, self.config, inputs, outs or None, numbers.tolist(), self.members, True)
 
 
 class Options(NamedTuple):
@@ -79,6 +107,8 @@ def bind(
         raise ConfigError(f"config must be a gm.Config, not {config!r}")
     if symmetric is not False and symmetric not in (False, True):
         raise ConfigError(f"symmetric must be True or False, not {symmetric!r}")
+    if not (out_dtype is precision is None and batch_invariant is False):
+        _check_plain(*out_dtype if type(out_dtype) in (tuple, list) else [out_dtype], precision, batch_invariant)
     numbers = [float(alpha), float(beta)]
     inputs: list[Any]
     operands: tuple[OperandSignature, ...]
@@ -129,6 +159,16 @@ def bind(
         None,
     )
     return _new(Call, (_new(Signature, signature), config, inputs, outs, numbers, 1, several))
+
+
+def _check_plain(*options: Any) -> None:
+    """A Signature is a key of several caches. A tensor can be hashed, and they would keep it alive."""
+    for option in options:
+        if isinstance(option, (list, tuple, dict, set)) or not (
+            isinstance(option, (type, np.generic)) or not hasattr(option, "__array__")
+        ):
+            kind = type(option).__name__
+            raise DTypeError(f"out_dtype, precision and batch_invariant each take one plain value, not a {kind}")
 
 
 def _for_each_output(name: str, given: Any, outputs: int) -> list[Any]:
@@ -186,9 +226,7 @@ def bind_grouped(a: Any, b: Any, *, options: Options) -> Call:
     call = bind(GROUPED, a, b, changed(options, **columns))
 
     def flat(columns: list[Any]) -> list[Any]:
-        return [
-            array for column in columns for array in (column.arrays if type(column) is _Column else [column] * count)
-        ]
+        return [each for column in columns for each in (column.arrays if type(column) is _Column else [column] * count)]
 
     return changed(call, inputs=flat(call.inputs), outs=call.outs and flat(call.outs), members=count)
 

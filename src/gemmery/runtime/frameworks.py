@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from gemmery.runtime import pipeline
@@ -25,7 +26,7 @@ class Framework(ABC):
         return pipeline.launch(call, launcher, arrays, addresses)
 
     def shortcut(self, call: Call, launcher: Launcher) -> Shortcut | None:
-        """A quicker way to repeat this call on like arrays, if there is one."""
+        """A quicker way to repeat this call, which has one result, on like arrays."""
         return None
 
 
@@ -44,3 +45,5 @@ class Direct(Framework):
 
 REGISTERED: dict[str, Framework] = {}
 """By the name of the module that registered it."""
+BARE_PRODUCTS: dict[type, Callable[[Any, Any], Any]] = {}
+"""Quicker ways to `matmul(a, b)` with no keyword, by the class of `a`."""

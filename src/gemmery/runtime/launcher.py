@@ -37,7 +37,7 @@ class Launcher:
         )
         self.library, self.gpu_index = cast(ArrayLibrary, request.library), request.gpu_index()
         self.kernels = len(launches.in_order)
-        self._sees_ends = job.signature.product == RAGGED and self.gpu_index is None
+        self.sees_ends = job.signature.product == RAGGED and self.gpu_index is None
 
     @cached_property
     def overlaps(self) -> Overlaps:
@@ -77,7 +77,7 @@ class Launcher:
 
     def run(self, call: Call, like: Any, addresses: list[int]) -> list[Any]:
         """`like` is any of the call's arrays."""
-        if self._sees_ends:
+        if self.sees_ends:
             self.job.check_ends(addresses)
         if call.outs is not None:
             self.launch(like, addresses, call.numbers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gemmery.runtime.launcher import Launcher
@@ -11,17 +11,18 @@ from gemmery.runtime.request import Request
 
 MAX_ARRAYS = 16384
 """Calls are forgotten, the oldest first, once they describe more arrays than this."""
-MAX_SHAPES, MAX_LAYOUTS = 1024, 4
+MAX_KEYS, MAX_LAYOUTS = 4096, 8
+"""Of shortcuts, and of those under one key."""
 
-Shortcut = Callable[..., Any]
-"""Takes a, b and, if its call had one, out. Gives the result, or None for arrays that are unlike its own."""
+Shortcut = Callable[[Sequence[Any]], Any]
+"""From arrays to the result of some work on them, or to None for arrays that are unlike its own."""
 
 
 class Memo(dict[Request, Launcher]):
     def __init__(self) -> None:
         self._arrays, self._lock = 0, threading.Lock()
-        self.shortcuts: dict[tuple[type, type], dict[Any, tuple[Shortcut, ...]]] = {}
-        """For a bare `a @ b`, by the two classes and then by the two shapes."""
+        self.shortcuts: dict[Any, tuple[Shortcut, ...]] = {}
+        self._seen: set[Any] = set()
 
     def remember(self, launcher: Launcher) -> None:
         arrays = len(launcher.request.layouts)
@@ -32,11 +33,21 @@ class Memo(dict[Request, Launcher]):
             if self.setdefault(launcher.request, launcher) is launcher:
                 self._arrays += arrays
 
-    def remember_shortcut(self, a: Any, b: Any, shortcut: Shortcut) -> None:
-        by_shapes, shapes = self.shortcuts.setdefault((type(a), type(b)), {}), (a.shape, b.shape)
-        if len(by_shapes) >= MAX_SHAPES:
-            by_shapes.clear()
-        by_shapes[shapes] = shortcut, *by_shapes.get(shapes, ())[: MAX_LAYOUTS - 1]
+    def saw(self, key: Any) -> None:
+        if len(self._seen) >= MAX_KEYS:
+            self._seen.clear()
+        self._seen.add(key)
+
+    def wants_shortcut(self, key: Any) -> bool:
+        """Only for work that has come before, since making one costs more than a call."""
+        return key in self._seen and len(self.shortcuts.get(key, ())) < MAX_LAYOUTS
+
+    def add_shortcut(self, key: Any, shortcut: Shortcut) -> None:
+        with self._lock:
+            self._seen.discard(key)
+            self.shortcuts[key] = shortcut, *self.shortcuts.pop(key, ())
+            if len(self.shortcuts) > MAX_KEYS:
+                del self.shortcuts[next(iter(self.shortcuts))]
 
     def forget(self) -> None:
         with self._lock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from gemmery.errors import DTypeError
 from gemmery.kernels import cache
 from gemmery.kernels.launch import LaunchList
 from gemmery.runtime.arrays import ArrayLibrary
@@ -28,10 +27,7 @@ def prepare(request: Request) -> Launcher:
 def look_up(library: ArrayLibrary, call: Call, memo: Memo = MEMO) -> tuple[Launcher, list[Any], list[int]]:
     """The call's launcher, its arrays and their addresses."""
     request, arrays, addresses = request_of(library, call)
-    try:
-        launcher = memo.get(request)
-    except TypeError as error:
-        raise DTypeError(f"out_dtype, precision and batch_invariant each take one plain value: {error}") from None
+    launcher = memo.get(request)
     if launcher is None:
         memo.remember(launcher := prepare(request))
     else:

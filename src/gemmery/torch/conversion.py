@@ -19,6 +19,7 @@ from gemmery.errors import ConfigError
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import FP8, dtype_of
 from gemmery.torch.coverage import SKIPPED
+from gemmery.torch.fusion import fusion_of
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear, quantization_config
 
@@ -26,7 +27,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] = ()) -> Model:
-    """Moves a model's linear layers and experts onto gemmery's kernels, in place, and returns the model.
+    """Moves a model's linear layers, gated MLPs and experts onto gemmery's kernels, in place, and returns the model.
 
     Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear are left as they
     are, and so is each module that a name or a glob pattern in `skip` matches, with all that it holds. With
@@ -43,6 +44,10 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
         _quantize(model, layers, target)
     if "transformers" in sys.modules:
         _convert_transformers_layers(modules)
+    for module in modules:
+        if fusion := fusion_of(module):
+            _become(module, fusion[0])
+            module._gemmery_roles = fusion[1]
     for module in skipped:
         setattr(module, SKIPPED, True)
     return model

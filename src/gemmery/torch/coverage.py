@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 from torch import nn
 
+from gemmery.torch.fusion import is_fused
 from gemmery.torch.gated import Experts
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear
@@ -35,6 +36,8 @@ class Summary:
     rows: list[Row]
     share: float
     """The fraction of the matrix parameters, embeddings aside, that run on gemmery."""
+    fused: int
+    """How many of the model's own gated MLPs `convert` has fused."""
 
     def __repr__(self) -> str:
         table = Table("modules", "class", "count", "parameters", "runs on", box=None, pad_edge=False)
@@ -43,7 +46,8 @@ class Summary:
             table.add_row(*map(Text, (row.name, row.kind, str(row.modules), f"{row.parameters:,}", where)))
         with (console := Console(width=200, color_system=None)).capture() as printed:
             console.print(table)
-        return f"{printed.get()}{self.share:.1%} of the matrix parameters run on gemmery"
+        fused = f"; fused gated MLPs: {self.fused}" * bool(self.fused)
+        return f"{printed.get()}{self.share:.1%} of the matrix parameters run on gemmery{fused}"
 
 
 def summary(model: nn.Module) -> Summary:
@@ -62,7 +66,8 @@ def summary(model: nn.Module) -> Summary:
             sizes.update(matrices)
             ours.update(() if key[2] else matrices)
     rows = [Row(name, kind, count, parameters[name, kind, why], why) for (name, kind, why), count in modules.items()]
-    return Summary(rows, sum(map(sizes.__getitem__, ours)) / (sum(sizes.values()) or 1))
+    share = sum(map(sizes.__getitem__, ours)) / (sum(sizes.values()) or 1)
+    return Summary(rows, share, sum(map(is_fused, model.modules())))
 
 
 def _left_because(module: nn.Module) -> str | None:

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gemmery import ops
 from gemmery.api.products import matmul
 from gemmery.errors import ConfigError
+from gemmery.interop.torch.internals import may_be_hooked
+from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.tensors import PLAIN, WRAPPERS
-
-Activation = Callable[[Any], Any]
-
-ACTIVATIONS = {name: getattr(ops, name) for name in ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")}
-
-
-def checked_activation(given: Activation | str) -> Activation | str:
-    """A name stays a name, so that the module can be pickled."""
-    if callable(given):
-        return given
-    if str(given).strip().lower() not in ACTIVATIONS:
-        raise ConfigError(f"activation must be a function of gm.ops, or one of {', '.join(ACTIVATIONS)}, not {given!r}")
-    return given.strip().lower()
-
-
-def activation_function(given: Activation | str) -> Activation:
-    function: Activation = ACTIVATIONS[given] if isinstance(given, str) else given
-    return function
+from gemmery.torch.activations import Activation, activation_function, checked_activation
 
 
 def can_multiply(x: Any, weight: Any) -> bool:
@@ -42,9 +26,10 @@ def can_multiply(x: Any, weight: Any) -> bool:
     return not (x.is_meta or x.is_nested) and x.layout == weight.layout == torch.strided
 
 
-def affine(x: Any, weight: Any, bias: Tensor | None, activation: Activation | str | None, out_dtype: Any = None) -> Any:
-    if bias is None and activation is None:
-        return matmul(x, weight.mT, out_dtype=out_dtype)
+def affine(x: Any, weight: Any, bias: Tensor | None, activation: Activation | None, out_dtype: Any = None) -> Any:
+    if activation is None and (bias is None or _is_split_along_k(weight)):
+        result = matmul(x, weight.mT, out_dtype=out_dtype)
+        return result if bias is None else result + bias.to(result.dtype)
 
     def epilogue(acc: Any, *bias: Any) -> Any:
         acc = acc + bias[0] if bias else acc
@@ -53,10 +38,21 @@ def affine(x: Any, weight: Any, bias: Tensor | None, activation: Activation | st
     return matmul(x, weight.mT, epilogue=epilogue, args=() if bias is None else (bias,), out_dtype=out_dtype)
 
 
+def _is_split_along_k(weight: Any) -> bool:
+    """A DTensor's partial sums cannot go through an epilogue. They take the bias after their one all-reduce."""
+    return type(weight) not in PLAIN and any([each.is_shard(1) for each in getattr(weight, "placements", ())])
+
+
+def linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
+    if activation is None and not can_multiply(x, weight):
+        return nn.functional.linear(x, weight, bias)
+    return affine(x, weight, bias, activation)
+
+
 class Linear(nn.Linear):  # type: ignore[misc]
     """nn.Linear, with its bias and an optional activation fused into the product."""
 
-    activation: Activation | str | None = None
+    activation: Activation | None = None
 
     def __init__(
         self,
@@ -66,15 +62,36 @@ class Linear(nn.Linear):  # type: ignore[misc]
         device: Any = None,
         dtype: Any = None,
         *,
-        activation: Activation | str | None = None,
+        activation: Activation | None = None,
     ) -> None:
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = None if activation is None else checked_activation(activation)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.activation is None and not can_multiply(input, self.weight):
-            return nn.functional.linear(input, self.weight, self.bias)
-        return affine(input, self.weight, self.bias, self.activation)
+        activation, bias = self.activation, self.bias
+        run = repeated if activation is None or type(activation) is str else directly
+        return (
+            run(linear, activation, input, self.weight)
+            if bias is None
+            else run(linear, activation, input, self.weight, bias)
+        )
+
+
+_FORWARD = Linear.forward
+
+
+def bare_weights(x: Any, layers: Sequence[Any]) -> list[Tensor]:
+    """The weights of layers that only multiply by them. Empty if any is hooked, adapted or sharded."""
+    for layer in layers:
+        if type(layer) is not Linear or layer.bias is not None or layer.activation is not None:
+            return []
+    if Linear.forward is not _FORWARD or may_be_hooked(layers):
+        return []
+    weights = [layer.weight for layer in layers]
+    for weight in weights:
+        if type(weight) not in PLAIN and (type(weight).__name__ not in WRAPPERS or hasattr(weight, "placements")):
+            return []
+    return weights if can_multiply(x, weights[0]) else []
 
 
 def _refuse_adapters(parent: nn.Module, name: str, layer: nn.Module | None) -> None:

@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from gemmery.api.quantizing import quantize
 from gemmery.errors import ConfigError
-from gemmery.interop.torch.operator import autocast_type
+from gemmery.interop.torch.autocast import autocast_type
+from gemmery.interop.torch.replay import directly, repeated
 from gemmery.problem.operands import Scaled
-from gemmery.torch.linear import Activation, affine
+from gemmery.torch.activations import Activation
+from gemmery.torch.linear import affine
 
 _LARGEST_CODES = {
     torch.float8_e4m3fn: 0x7E,
@@ -20,6 +22,18 @@ _LARGEST_CODES = {
     torch.float8_e4m3fnuz: 0x7F,
     torch.float8_e5m2fnuz: 0x7F,
 }
+
+
+def _forward(
+    setting: tuple[torch.dtype, Activation | None], x: Tensor, bits: Tensor, scale_bits: Tensor, bias: Any = None
+) -> Tensor:
+    if torch.is_grad_enabled() and x.requires_grad:
+        raise ConfigError("a quantised layer has no gradient: run the model under torch.no_grad() or inference_mode()")
+    (dtype, activation), (outputs, inputs) = setting, bits.shape
+    rows = quantize(x.reshape(-1, inputs), dtype, block=(1, None))
+    weight = Scaled(bits.view(dtype), scale_bits.view(torch.float32))
+    result = affine(rows, weight, None if bias is None else bias.detach(), activation, autocast_type(x))
+    return result.reshape(*x.shape[:-1], outputs)
 
 
 class QuantizedLinear(nn.Module):  # type: ignore[misc]
@@ -30,7 +44,7 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc]
     take it for unscaled values, or cast its activations to fp8.
     """
 
-    activation: Activation | str | None = None
+    activation: Activation | None = None
     weight = None
 
     @property
@@ -38,15 +52,8 @@ class QuantizedLinear(nn.Module):  # type: ignore[misc]
         return self.scale_bits.view(torch.float32)
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and input.requires_grad:
-            raise ConfigError(
-                "a quantised layer has no gradient: run the model under torch.no_grad() or inference_mode()"
-            )
-        rows = quantize(input.reshape(-1, self.in_features), self.format, block=(1, None))
-        weight = Scaled(self.weight_bits.view(self.format), self.weight_scale)
-        bias = None if self.bias is None else self.bias.detach()
-        result = affine(rows, weight, bias, self.activation, autocast_type(input))
-        return result.reshape(*input.shape[:-1], self.out_features)
+        run, bias = directly if callable(self.activation) else repeated, () if self.bias is None else (self.bias,)
+        return run(_forward, (self.format, self.activation), input, self.weight_bits, self.scale_bits, *bias)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}, format={self.format}"

@@ -5,26 +5,17 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import activations
+from torch import Tensor
 from transformers.integrations import moe
 
-from gemmery import ops
 from gemmery.api.products import ragged_matmul
+from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.internals import may_be_hooked
-from gemmery.interop.torch.operator import autocast_type
-from gemmery.torch.gated import gated_experts, route
+from gemmery.torch.activations import name_of_module
+from gemmery.torch.gating import gated_experts, route, spread
 from gemmery.torch.linear import can_multiply
 from gemmery.torch.transformers_layers import IMPLEMENTATION
 
-_ACTIVATIONS = {
-    nn.SiLU: ops.silu,
-    nn.ReLU: ops.relu,
-    activations.SiLUActivation: ops.silu,
-    activations.GELUActivation: ops.gelu,
-    activations.GELUTanh: ops.gelu_tanh,
-    activations.NewGELUActivation: ops.gelu_tanh,
-}
 _DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
 
 
@@ -44,14 +35,13 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
     x, normalises = hidden_states.to(autocast_type(up)), getattr(module, "has_post_expert_norm", False)
     if not (module.has_bias or normalises) and (activation := _fusable_activation(module)):
-        return gated_experts(x, top_k_index, top_k_weights, up, down, activation).to(hidden_states.dtype)
+        return gated_experts(activation, x, top_k_index, top_k_weights, up, down).to(hidden_states.dtype)
 
     up_bias, down_bias = (
         getattr(module, f"{each}_bias")[:, None] if module.has_bias else None for each in (name, "down_proj")
     )
-    (order, places, ends), choices = route(top_k_index, len(down)), top_k_index.shape[-1]
-    # Through a copy for each choice, so that no two rows' gradients race to add to one token.
-    rows = x[:, None].expand(-1, choices, -1)[order // choices, order % choices]
+    order, places, ends = route(top_k_index, len(down))
+    rows = spread(x, order, top_k_index.shape[-1])
     hidden = (module._apply_gate if module.has_gate else module.act_fn)(ragged_matmul(rows, up.mT, ends, c=up_bias))
     rows = ragged_matmul(hidden.to(x.dtype), down.mT, ends, c=down_bias)
     if normalises:
@@ -59,10 +49,10 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     return (rows[places] * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
 
 
-def _fusable_activation(module: Any) -> Any:
+def _fusable_activation(module: Any) -> str | None:
     usual = module.has_gate and type(module)._apply_gate is _DEFAULT_GATE and "_apply_gate" not in module.__dict__
-    activation = _ACTIVATIONS.get(type(module.act_fn)) if usual else None
-    return None if activation is None or may_be_hooked(module.act_fn) else activation
+    activation = name_of_module(module.act_fn) if usual else None
+    return None if activation is None or may_be_hooked([module.act_fn]) else activation
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, experts_forward)

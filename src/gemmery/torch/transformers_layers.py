@@ -6,19 +6,31 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import pytorch_utils
+from transformers import activations, pytorch_utils
 
-from gemmery.torch.linear import affine, can_multiply
+from gemmery.interop.torch.replay import repeated
+from gemmery.torch.activations import MODULES
+from gemmery.torch.linear import linear
 
 IMPLEMENTATION = "gemmery"
 _WEIGHT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_ACTIVATIONS = {
+    "SiLUActivation": "silu",
+    "GELUActivation": "gelu",
+    **dict.fromkeys(("GELUTanh", "PytorchGELUTanh", "NewGELUActivation"), "gelu_tanh"),
+}
+MODULES.update({getattr(activations, kind): name for kind, name in _ACTIVATIONS.items() if hasattr(activations, kind)})
+
+
+def _conv1d(_: None, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return linear(None, x, weight.mT, bias)
 
 
 class Conv1D(pytorch_utils.Conv1D):  # type: ignore[misc]
     """A linear layer whose weight is (in, out)."""
 
     def forward(self, x: Tensor) -> Any:
-        return affine(x, self.weight.mT, self.bias, None) if can_multiply(x, self.weight) else super().forward(x)
+        return repeated(_conv1d, None, x, self.weight, self.bias)
 
 
 def is_stock_conv1d(module: nn.Module) -> bool:

@@ -1,10 +1,10 @@
-"""Every private name of PyTorch that gemmery uses, each with a slower public way for a version that lacks it."""
+"""Every private name of PyTorch that gemmery uses, each with a slower way or an error for a version that lacks it."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
@@ -15,7 +15,15 @@ OLDEST = "2.9"
 if torch.__version__ < f"{OLDEST}.0a0":
     raise DeviceError(f"gemmery needs PyTorch {OLDEST} or later, and this is {torch.__version__}: upgrade it")
 
-_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+_everywhere = torch.nn.modules.module
+_KNOWS_HOOKS = all(
+    hasattr(torch.nn.Module(), f"_{name}") and hasattr(_everywhere, f"_global_{name}")
+    for name in ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+)
+
+
+def _missing(*_: Any) -> NoReturn:
+    raise DeviceError(f"gemmery cannot give this derivative with PyTorch {torch.__version__}: upgrade gemmery")
 
 
 def _private(path: str, otherwise: Any) -> Any:
@@ -40,10 +48,23 @@ active_modes: Callable[[], list[Any]] = _private("utils._python_dispatch._get_cu
 jit_is_tracing: Callable[[], bool] = _private("_C._is_tracing", torch.jit.is_tracing)
 is_zero_tensor: Callable[[Any], bool] = _private("Tensor._is_zerotensor", lambda tensor: "zerotensor" in repr(tensor))
 _guards = _private("_C._dynamo.guards.TensorGuards", None)
-
-
 forward_level: Callable[[], int] = partial(getattr, forward_ad, "_current_level", 0)
 """Below 0 where forward mode is certainly off."""
+forward_mode_enabled: Callable[[bool], Any] = _private("autograd.forward_ad._set_fwd_grad_enabled", _missing)
+_transforms_are_active: Callable[[], bool] = _private("_C._are_functorch_transforms_active", bool)
+_is_wrapped: Callable[[Any], bool] = _private("_C._functorch.is_functorch_wrapped_tensor", lambda tensor: False)
+is_old_batch: Callable[[Any], bool] = _private("_C._functorch.is_legacy_batchedtensor", lambda tensor: False)
+"""Without these three, a wrapped tensor is refused for having no memory."""
+_remove_batch_dim, _add_batch_dim = _private("_remove_batch_dim", _missing), _private("_add_batch_dim", _missing)
+
+
+def open_old_batch(tensor: Any, level: int) -> Any:
+    """With its batch axis of this level first, or else with a first axis of 1."""
+    return _remove_batch_dim(tensor, level, 1, 0)
+
+
+def close_old_batch(tensor: Any, level: int) -> Any:
+    return _add_batch_dim(tensor, 0, level)
 
 
 def is_traced() -> bool:
@@ -51,9 +72,31 @@ def is_traced() -> bool:
     return bool(torch.compiler.is_dynamo_compiling() or dispatch_modes() or jit_is_tracing())
 
 
-def is_watched() -> bool:
-    """Likewise, or whether autocast is on. Not for use under torch.compile."""
-    return bool(any_autocast() or dispatch_modes() or jit_is_tracing())
+def is_transformed(tensors: Sequence[Any]) -> bool:
+    """Whether torch.func, forward mode or a batched gradient has a say in what is done to these tensors or Nones."""
+    if _transforms_are_active():
+        return True
+    compiles, forward_mode = torch.compiler.is_dynamo_compiling(), getattr(forward_ad, "_current_level", 0) >= 0
+    for tensor in tensors:
+        if tensor is not None and (
+            (not compiles and (_is_wrapped(tensor) or is_old_batch(tensor)))
+            or (forward_mode and forward_ad.unpack_dual(tensor).tangent is not None)
+        ):
+            return True
+    return False
+
+
+def is_unwatched(tensors: Sequence[Any]) -> bool:
+    """Whether these are dense tensors with values, on which a kernel may run without PyTorch seeing it."""
+    if is_traced() or is_transformed(tensors):
+        return False
+    return all(each.layout == torch.strided and not (each.is_meta or each.is_nested) for each in tensors)
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply`, less the Python that looks for torch.func."""
+    apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
+    return apply
 
 
 def tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
@@ -69,8 +112,18 @@ def tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     return check
 
 
-def may_be_hooked(module: Any) -> bool:
-    """Whether calling it may do more than its class's forward."""
-    own = [getattr(module, f"_{name}", True) for name in _HOOKS]
-    everywhere = [getattr(torch.nn.modules.module, f"_global_{name}", True) for name in _HOOKS]
-    return any([bool(hooks) for hooks in own + everywhere]) or "forward" in module.__dict__
+def may_be_hooked(modules: Sequence[Any]) -> bool:
+    """Whether calling one of them may do more than its class's forward."""
+    if not _KNOWS_HOOKS or (
+        _everywhere._global_forward_pre_hooks
+        or _everywhere._global_forward_hooks
+        or _everywhere._global_backward_pre_hooks
+        or _everywhere._global_backward_hooks
+    ):
+        return True
+    for each in modules:
+        if each._forward_pre_hooks or each._forward_hooks or each._backward_pre_hooks or each._backward_hooks:
+            return True
+        if "forward" in each.__dict__:
+            return True
+    return False

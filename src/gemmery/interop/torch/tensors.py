@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
+from gemmery.errors import DeviceError, DTypeError, ShapeError
 from gemmery.interop.torch import internals
 from gemmery.problem.dtypes import ALL_TYPES, DType
 from gemmery.problem.view import packed_strides
@@ -31,10 +30,9 @@ class Tensors:
     def inspect(self, arrays: list[Any], first_output: int) -> tuple[list[Layout], list[int]]:
         layouts: list[Layout] = []
         addresses: list[int] = []
-        forward_mode = internals.forward_level() >= 0
         try:
             for tensor in arrays:
-                if type(tensor) not in PLAIN or forward_mode or tensor.is_neg():
+                if type(tensor) not in PLAIN or tensor.is_neg():
                     tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
                 address = tensor.data_ptr()
                 if not address and tensor.numel():
@@ -53,7 +51,6 @@ class Tensors:
     def _unusual(self, tensor: Any, is_output: bool) -> Any:
         if type(tensor) not in PLAIN:
             refuse_foreign(tensor, self.name)
-        refuse_forward_mode([tensor])
         if is_output and tensor.is_neg():
             raise ShapeError("out is a lazily negated view: pass an ordinary tensor")
         return tensor.resolve_neg()
@@ -91,33 +88,12 @@ class Tensors:
         internals.increment_version(outs)
 
 
-def refuse_forward_mode(tensors: list[Any]) -> None:
-    if any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors):
-        raise ConfigError("gemmery has no forward-mode gradient: use reverse mode")
-
-
-def recogniser(tensors: list[Any]) -> Callable[..., list[int] | None] | None:
-    """A function that gives the addresses of tensors like these, and None for any others."""
-    alike = internals.tensor_guard(tensors)
-    if alike is None or any(tensor.is_neg() for tensor in tensors):
-        return None
-    has_gradient, address_of = any(tensor.requires_grad for tensor in tensors), torch.Tensor.data_ptr
-    count = len(tensors)
-
-    def addresses_of(*given: Any) -> list[int] | None:
-        if internals.forward_level() >= 0 or (has_gradient and torch.is_grad_enabled()):
-            return None
-        return [*map(address_of, given)] if len(given) == count and alike(*given) else None
-
-    return addresses_of
-
-
 def _without_memory(tensor: Any, is_output: bool) -> Any:
     """Autograd passes some gradients on as tensors of zeros that have no storage."""
     if tensor.is_meta:
         raise DeviceError("tensors on meta are not supported: move them to an NVIDIA GPU or to the CPU")
     if is_output or not internals.is_zero_tensor(tensor):
-        raise DTypeError("a tensor has no memory: its storage was freed, or torch.func has wrapped it")
+        raise DTypeError("a tensor has no memory: its storage was freed")
     return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 

@@ -1,0 +1,70 @@
+"""Eager gradients: one autograd Function for any pair of passes, each of which is replayed when it repeats."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmery.interop.torch import internals
+from gemmery.interop.torch.replay import as_one_step, directly, repeated
+
+
+class Passes(NamedTuple):
+    """Each takes a setting, and then tensors."""
+
+    forward: Callable[..., tuple[Any, Sequence[Any]]]
+    """From the inputs to the results and what to save, which starts with the inputs. No result may be a view."""
+    backward: Callable[..., Sequence[Any]]
+    """From what was saved and the results' gradients to the inputs' gradients."""
+    differentiable_backward: Callable[..., Sequence[Any]]
+    """The same, for a pass that is itself differentiated or transformed."""
+
+
+class _Function(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, work: tuple[Passes, Any, bool], *tensors: Tensor) -> Any:
+        passes, setting, repeats = ctx.work = work
+        results, saved = (repeated if repeats else directly)(passes.forward, setting, *tensors)
+        ctx.save_for_backward(*saved)
+        if isinstance(results, tuple):
+            ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *of_results: Tensor | None) -> Any:
+        passes, setting, repeats = ctx.work
+        if must_be_differentiable(of_results):
+            return None, *passes.differentiable_backward(setting, *ctx.saved_tensors, *of_results)
+        return None, *(repeated if repeats else directly)(passes.backward, setting, *ctx.saved_tensors, *of_results)
+
+
+_apply = internals.bare_apply(_Function)
+
+
+def must_be_differentiable(of_results: Sequence[Tensor | None]) -> bool:
+    """In a backward pass, which records a graph only under create_graph=True."""
+    return bool(torch.is_grad_enabled() or internals.is_transformed(of_results))
+
+
+def needs_gradient(tensors: Sequence[Tensor]) -> bool:
+    return bool(torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]))
+
+
+def differentiated(passes: Passes, setting: Any, tensors: Sequence[Tensor], repeats: bool) -> Any:
+    """For tensors that no transform has wrapped. `repeats` says whether the setting fixes all that the passes do."""
+    if torch.compiler.is_dynamo_compiling():
+        return _Function.apply((passes, setting, repeats), *tensors)
+    return as_one_step(_apply, (passes, setting, repeats), *tensors)
+
+
+def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], of_result: Tensor) -> list[Tensor | None]:
+    """A backward pass, by autograd on a plain form of the forward one."""
+    creates_graph = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+        own = [tensor.view_as(tensor) for tensor in inputs]  # One input may have been computed from another.
+        wanted = [tensor for tensor in own if tensor.requires_grad]
+        found = iter(torch.autograd.grad(function(*own), wanted, of_result, create_graph=creates_graph))
+    return [next(found) if tensor.requires_grad else None for tensor in own]

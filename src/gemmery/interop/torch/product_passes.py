@@ -1,0 +1,79 @@
+"""The two passes of any product, on tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmery.interop import gradients
+from gemmery.interop.torch.autograd import Passes, differentiated
+from gemmery.interop.torch.description import empty_results
+from gemmery.interop.torch.replay import launch
+from gemmery.problem.signature import GROUPED
+from gemmery.runtime.call import Call, FrozenCall
+
+Run = Callable[[Call], list[Any]]
+"""Runs a call in the way that PyTorch's present state needs, but with no autocast."""
+
+
+class Library:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    def transposed(self, array: Any) -> Any:
+        return array.mT
+
+    def cast(self, array: Any, dtype: Any) -> Any:
+        return array.to(dtype)
+
+    def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
+        missing = len(shape) - array.dim()
+        return (array[(None,) * missing] if missing > 0 else array).sum_to_size(shape)
+
+    def ones(self, like: Any, shape: Sequence[int]) -> Any:
+        return like.new_ones(shape)
+
+    def zeros_like(self, array: Any) -> Any:
+        return torch.zeros_like(array)
+
+    def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
+        counts = torch.arange(1, count + 1, device=like.device)
+        return torch.where(counts == count, k, counts * size)
+
+
+def launch_apart(call: Call) -> list[Any]:
+    """Autograd's results may not share storage, as those of a group otherwise would."""
+    return launch(call._replace(outs=empty_results(call)) if call.signature.product == GROUPED else call)
+
+
+class _Setting(NamedTuple):
+    call: FrozenCall
+    tape: gradients.Tape
+    run: Run
+
+
+def _forward(setting: _Setting, *inputs: Tensor) -> tuple[tuple[Tensor, ...], list[Tensor]]:
+    call, kept = setting.call.on(inputs), list(inputs)
+    found = launch_apart(gradients.saving(call, setting.tape))
+    if not gradients.reads_a(call, setting.tape):  # So a frozen layer holds no activation, as in PyTorch.
+        kept[: call.members] = [a.new_empty_strided(a.shape, [0] * a.dim()) for a in inputs[: call.members]]
+    return tuple(found[: call.results]), kept + found[call.results :]
+
+
+def _backward(setting: _Setting, *tensors: Tensor | None, recomputes: bool = False) -> list[Tensor | None]:
+    call = setting.call.on(tensors[: len(setting.tape.needed)])
+    saved = None if recomputes else tensors[len(call.inputs) : -call.results]
+    return gradients.backward(Library(setting.run), call, setting.tape, saved, tensors[-call.results :])
+
+
+_PASSES = Passes(_forward, _backward, partial(_backward, recomputes=True))
+
+
+def with_gradient(call: Call, tape: gradients.Tape, run: Run) -> list[Any]:
+    """The call's numbers include those of the tape's rules."""
+    setting = _Setting(FrozenCall.of(call), tape, run)
+    return list(differentiated(_PASSES, setting, call.inputs, call.signature.product != GROUPED))
