@@ -1,5 +1,7 @@
 """JAX's transforms on two CPU devices, against jnp."""
 
+import re
+from collections import Counter
 from functools import partial
 from types import SimpleNamespace
 
@@ -122,8 +124,113 @@ def test_unused_results_and_unrounded_sums(mesh):
     np.testing.assert_allclose(np.float32(root), 0.0442, rtol=1e-3)
 
 
-def test_a_second_derivative_never_vanishes(halves):
-    w = halves(4, 4)
-    gradient = jax.grad(lambda x: gm.matmul(x, w, epilogue=gm.ops.tanh).sum())
-    with pytest.raises((ValueError, TypeError), match=r"JVP|forward-mode"):
-        jax.grad(lambda x: (gradient(x) ** 2).sum())(halves(3, 4))
+def squares(function):
+    return lambda *x: (function(*x) ** 2).sum()
+
+
+def penalty(function, inputs):
+    gradient = jax.grad(squares(function), range(len(inputs)))
+    return jax.grad(lambda *x: sum((each**2).sum() for each in gradient(*x)), range(len(inputs)))(*inputs)
+
+
+def linearised(function, inputs):
+    tangent = jax.linearize(function, *inputs)[1]
+    return tangent(*inputs), jax.linear_transpose(tangent, *inputs)(function(*inputs))
+
+
+DERIVATIVES = {
+    "jvp": lambda f, x: jax.jvp(f, x, [jnp.cos(each) for each in x]),
+    "penalty": penalty,
+    "linearize": linearised,
+    "hessian": lambda f, x: jax.hessian(squares(f), 1)(*x),
+    "jacfwd twice": lambda f, x: jax.jacfwd(jax.jacfwd(squares(f)), 1)(*x),
+    "grad of jvp": lambda f, x: jax.grad(lambda x: jax.jvp(squares(f), x, x)[1])(x),
+}
+
+
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+@pytest.mark.parametrize("name", PAIRS)
+def test_forward_mode_and_higher_orders(halves, name, derivative):
+    inputs = [halves(*shape) for shape in PAIRS[name][2:]]
+    assert_close(*(jax.jit(partial(DERIVATIVES[derivative], function))(inputs) for function in PAIRS[name][:2]))
+
+
+@pytest.mark.parametrize("derivative", ["jvp", "hessian"])
+def test_derivatives_without_jit(halves, derivative):
+    inputs = [halves(*shape) for shape in PAIRS["vector"][2:]]
+    with jax.disable_jit():
+        assert_close(*(DERIVATIVES[derivative](function, inputs) for function in PAIRS["vector"][:2]))
+
+
+def test_a_linear_product_is_transposed(halves):
+    w, x, y = halves(4, 3), halves(5, 4), halves(5, 3)
+    assert_close(jax.linear_transpose(lambda x: gm.matmul(x, w, alpha=2), x)(y), (2 * y @ w.T,))
+
+
+def test_traced_factors_and_numpy_constants(halves):
+    inputs, constant = (halves(3, 4), halves(5), jnp.float32(0), jnp.float32(-2)), np.arange(20.0).reshape(4, 5) / 8
+
+    def ours(a, c, alpha, beta):
+        return gm.matmul(constant, gm.matmul(a, constant, c=c, alpha=alpha, beta=beta, epilogue=gm.ops.tanh).T)
+
+    def theirs(a, c, alpha, beta):
+        return constant @ jnp.tanh(alpha * (a @ constant) + beta * c).T
+
+    assert_close(value_and_grads(ours, *inputs), value_and_grads(theirs, *inputs))
+
+
+def compiled_text(function, *inputs):
+    return jax.jit(function).lower(*inputs).compile().as_text()
+
+
+def test_a_transposed_operand_is_not_copied(halves):
+    x, w = halves(6, 8), halves(5, 8)
+    for function in (lambda x, w: gm.matmul(x, w.T), jax.grad(squares(lambda x, w: gm.matmul(x, w.T)))):
+        assert not re.search(r" (transpose|copy)\(", compiled_text(function, x, w))
+    assert_close(jax.jit(lambda x, w: gm.matmul(w.T.T, x.T, c=x[:, :5].T))(x, w), w @ x.T + x[:, :5].T)
+
+
+def collectives(function, *inputs):
+    return Counter(re.findall(r" (all-\w+|reduce-scatter|collective-\w+)\(", compiled_text(function, *inputs)))
+
+
+LAYERS = {
+    "plain": (lambda x, w, b: gm.matmul(x, w.T) + b, lambda x, w, b: x @ w.T + b),
+    "fused": (lambda x, w, b: gm.matmul(x, w.T, c=b, epilogue=gm.ops.tanh), lambda x, w, b: jnp.tanh(x @ w.T + b)),
+}
+SPLITS = {
+    "batch": (P("d"), P(), P()),
+    "rows": (P(None, "d"), P(), P()),
+    "columns": (P(), P("d"), P("d")),
+    "K": (P(None, None, "d"), P(None, "d"), P()),
+}
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("split", SPLITS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_sharded_arrays_stay_sharded(mesh, halves, layer, split, kind):
+    (ours, theirs), whole = LAYERS[layer], (halves(2, 4, 6), halves(8, 6), halves(8))
+    own = jax.sharding.Mesh(mesh.devices, ("d",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    inputs, automatic = (
+        [jax.device_put(each, jax.NamedSharding(on, spec)) for each, spec in zip(whole, SPLITS[split], strict=True)]
+        for on in (own, mesh)
+    )
+    step, their_step = (jax.value_and_grad(squares(function), (0, 1, 2)) for function in (ours, theirs))
+    expected = theirs(*automatic), their_step(*automatic)
+    limits = collectives(theirs, *automatic), collectives(their_step, *automatic)
+    with jax.set_mesh(own):
+        found = ours(*inputs), jax.jit(step)(*inputs)
+        assert collectives(ours, *inputs) <= limits[0] and collectives(step, *inputs) <= limits[1]
+    assert_close(found, expected)
+    assert found[0].addressable_shards[0].data.shape == expected[0].addressable_shards[0].data.shape
+
+
+@pytest.mark.parametrize("kind", ["Auto", "Explicit"])
+@pytest.mark.parametrize("name", PAIRS)
+def test_every_product_takes_sharded_arrays(mesh, halves, name, kind):
+    own = jax.sharding.Mesh(mesh.devices, ("d",), axis_types=(getattr(jax.sharding.AxisType, kind),))
+    (ours, theirs), whole = PAIRS[name][:2], [halves(*shape) for shape in PAIRS[name][2:]]
+    specs = [P(*(None,) * each.shape.index(4), "d") if 4 in each.shape else P() for each in whole]
+    inputs = [jax.device_put(each, jax.NamedSharding(own, spec)) for each, spec in zip(whole, specs, strict=True)]
+    assert_close(value_and_grads(ours, *inputs), value_and_grads(theirs, *whole))

@@ -18,22 +18,27 @@ _MODULES = {
     "builtins": "numpy",
     "torch": "torch.framework",
     "cupy": "cupy",
-    "jax": "jax",
-    "jaxlib": "jax",
+    "jax": "jax.framework",
+    "jaxlib": "jax.framework",
 }
 """By the package that defines an array's class."""
 _by_type: dict[type, Framework] = {}
 
 
-def framework_of(array: object) -> Framework:
-    kind = type(array)
+def framework_of_class(kind: type) -> Framework | None:
     if kind not in _by_type:
         bases = (base for base in kind.__mro__ if base.__module__ != "builtins" or base in (list, tuple))
         module = next(filter(None, (_MODULES.get(base.__module__.partition(".")[0]) for base in bases)), None)
         if module is None:
-            raise DTypeError(f"expected a NumPy, PyTorch, CuPy or JAX array, not {kind.__name__}")
+            return None
         _by_type[kind] = REGISTERED[import_module(f"{__name__}.{module}").__name__]
     return _by_type[kind]
+
+
+def framework_of(array: object) -> Framework:
+    if (framework := framework_of_class(type(array))) is None:
+        raise DTypeError(f"expected a NumPy, PyTorch, CuPy or JAX array, not {type(array).__name__}")
+    return framework
 
 
 def execute(call: Call) -> Any:

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
 from gemmery.errors import DTypeError, ShapeError
+from gemmery.interop import execute, framework_of_class
 from gemmery.problem.dtypes import DType
+from gemmery.problem.problem import MAX_EXTENT
+from gemmery.problem.signature import GROUPED, OperandSignature, Signature
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
-from gemmery.runtime.frameworks import REGISTERED, Direct
+from gemmery.runtime.call import Call, Options, bind_matmul
+from gemmery.runtime.frameworks import BARE_PRODUCTS, REGISTERED, Direct
+from gemmery.runtime.hosts import NUMPY, host_backend
 
 _PLAIN = (np.ndarray, np.memmap, np.matrix)
+_BLAS_TYPES = (np.dtype(np.float64), np.dtype(np.float32))
+_BARE_GROUP = Signature(GROUPED, (OperandSignature(), OperandSignature()))
+_quiet = np.errstate(all="ignore")
 
 
 class NumPyArrays:
@@ -48,11 +57,12 @@ class NumPyArrays:
         return 0
 
     def allocator(self, shape: tuple[int, ...], dtype: DType) -> Allocator:
+        size = math.prod(shape) * dtype.size
+
         def allocate(like: Any) -> tuple[Any, int]:
-            size = math.prod(shape) * dtype.size
             raw = np.empty(size + 15, np.uint8)
-            skip = -raw.ctypes.data % 16
-            return raw[skip : skip + size].view(dtype.numpy).reshape(shape), raw.ctypes.data + skip
+            skip = -(address := raw.ctypes.data) % 16
+            return np.ndarray(shape, dtype.numpy, raw, skip), address + skip
 
         return allocate
 
@@ -77,4 +87,35 @@ def _from_python(values: Any) -> Any:
 
 
 ARRAYS: ArrayLibrary = NumPyArrays()
-REGISTERED[__name__] = Direct(ARRAYS)
+
+
+def _is_numpys_own(a: Any, b: Any, dtype: Any) -> bool:
+    """Whether numpy.matmul gives just what a bare product would, so that nothing need be planned."""
+    if not (type(a) is type(b) is np.ndarray and a.dtype is b.dtype is dtype and a.ndim == b.ndim == 2):
+        return False
+    (m, k), (b_k, n) = a.shape, b.shape
+    return bool(k == b_k and m + n + k <= MAX_EXTENT)
+
+
+@_quiet
+def _bare_product(a: Any, b: Any) -> Any:
+    is_own = a.dtype in _BLAS_TYPES and host_backend.get() is NUMPY and _is_numpys_own(a, b, a.dtype)
+    if is_own and (a.strides != b.strides[::-1] or not np.may_share_memory(a, b)):  # Or the result may be symmetric.
+        return a @ b
+    return execute(bind_matmul(a, b, options=Options()))
+
+
+class NumPy(Direct):
+    def run(self, call: Call) -> list[Any]:
+        if call.signature == _BARE_GROUP and call.numbers[0] == 1 and not (call.outs or call.config):
+            a, b, dtype = call.inputs[: call.members], call.inputs[call.members :], getattr(call.inputs[0], "dtype", "")
+            if dtype in _BLAS_TYPES and host_backend.get() is NUMPY and all(map(_is_numpys_own, a, b, repeat(dtype))):
+                return list(_quiet(list)(map(np.matmul, a, b)))
+        for kind in set(map(type, call.inputs)).difference(_PLAIN):
+            if (other := framework_of_class(kind)) and other.takes_numpy:
+                return other.run(call)
+        return super().run(call)
+
+
+REGISTERED[__name__] = NumPy(ARRAYS)
+BARE_PRODUCTS[np.ndarray] = _bare_product

@@ -10,6 +10,8 @@ from gemmery.problem.dtypes import F32, F64, FP8, I8, I32, DType
 
 def round_to(values: NDArray[Any], dtype: DType) -> NDArray[Any]:
     """f32 or f64 `values` in `dtype`, rounded once, to nearest even."""
+    if values.dtype == dtype.numpy and dtype in (F32, F64):
+        return values
     with np.errstate(all="ignore"):
         if dtype in (I8, I32):
             values = np.rint(np.clip(np.nan_to_num(values.astype(np.float64)), -dtype.largest - 1, dtype.largest))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
+import sys
 from dataclasses import dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,9 @@ WIDEST_ACCESS = 16
 
 WORKSPACE = -1
 """The buffer number of the scratch memory, which is a call's last buffer."""
+
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
+"""Every address but 0, as one buffer. NumPy makes a view of a buffer several times as fast as from an address."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,14 +105,8 @@ class View:
         """A NumPy array on the buffer at `address`. Making it reads no memory."""
         if 0 in self.shape:
             return np.empty(self.shape, self.dtype.numpy)
-        interface = {
-            "version": 3,
-            "data": (address + self.offset, False),
-            "typestr": f"|V{self.dtype.size}",
-            "shape": self.shape,
-            "strides": tuple(stride * self.dtype.size for stride in self.strides),
-        }
-        return np.asarray(SimpleNamespace(__array_interface__=interface)).view(self.dtype.numpy)
+        strides = [stride * self.dtype.size for stride in self.strides]
+        return np.ndarray(self.shape, self.dtype.numpy, _MEMORY, address + self.offset - 1, strides)
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -98,8 +98,8 @@ def bind(
     if beta is None:
         beta = 0.0 if c is None else 1.0
     if not isinstance(alpha, NUMBER_TYPES) or not isinstance(beta, NUMBER_TYPES):
-        raise DTypeError(
-            f"alpha and beta must be real numbers, not {alpha!r} and {beta!r}: arrays go through epilogue= and args="
+        return bind(
+            product, a, b, _factors_in_epilogue(options, beta, len(b) if type(b) is tuple else 0), ends, partitions
         )
     if c is None and beta:
         raise ConfigError(f"beta is {beta}, but there is no c to scale: pass c=, which may be out itself")
@@ -121,15 +121,13 @@ def bind(
         inputs.append(ends)
 
     program, several, outputs, arrays = None, type(b) is tuple, len(operands) - 1, 0
-    if type(args) not in (tuple, list):
-        raise ConfigError(f"args must be a tuple, as in args=(bias,), not {type(args).__name__}")
+    if type(args) is not tuple or (args and epilogue is None):
+        _check_args(options)
     if epilogue is not None:
         parameters = [arg if isinstance(arg, NUMBER_TYPES) else None for arg in args]
         program, several = trace(epilogue, "the epilogue", [None] * outputs + parameters, numbers)  # type: ignore[operator]
         inputs += [arg for arg, parameter in zip(args, parameters, strict=True) if parameter is None]
         outputs, arrays = len(program.results), parameters.count(None)
-    elif args:
-        raise ConfigError("args are for an epilogue, and there is none: pass epilogue=, or c= to add an array")
     if c is not None:
         inputs.append(c)
 
@@ -159,6 +157,37 @@ def bind(
         None,
     )
     return _new(Call, (_new(Signature, signature), config, inputs, outs, numbers, 1, several))
+
+
+def _factors_in_epilogue(options: Options, beta: Any, bs: int) -> Options:
+    """For an alpha or a beta that is an array of shape (), such as a tracer. `bs` is the length of a tuple of Bs."""
+    c, alpha, own = options.c, options.alpha, options.epilogue
+    if not all([isinstance(each, NUMBER_TYPES) or getattr(each, "shape", None) == () for each in (alpha, beta)]):
+        raise DTypeError(
+            f"alpha and beta must be real numbers, or arrays of shape (), not {alpha!r} and {beta!r}: "
+            "other arrays go through epilogue= and args="
+        )
+    adds = not isinstance(beta, NUMBER_TYPES) or beta != 0
+    if adds and (c is None or bs > 1):
+        raise ConfigError("beta scales c, which needs a single B: pass c=, or leave beta out")
+    _check_args(options)
+    count, first = max(1, bs), (alpha, beta, c) if adds else (alpha,)
+
+    def epilogue(*values: Any) -> Any:
+        sums, (factor, *of_c) = values[:count], values[count:][: len(first)]
+        results = [factor * each + of_c[0] * of_c[1] if adds else factor * each for each in sums]
+        if own is not None:
+            return own(*results, *values[count + len(first) :])
+        return tuple(results) if bs else results[0]
+
+    return changed(options, c=None, alpha=1.0, beta=None, epilogue=epilogue, args=(*first, *options.args))
+
+
+def _check_args(options: Options) -> None:
+    if type(options.args) not in (tuple, list):
+        raise ConfigError(f"args must be a tuple, as in args=(bias,), not {type(options.args).__name__}")
+    if options.args and options.epilogue is None:
+        raise ConfigError("args are for an epilogue, and there is none: pass epilogue=, or c= to add an array")
 
 
 def _check_plain(*options: Any) -> None:

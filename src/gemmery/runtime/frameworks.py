@@ -14,6 +14,9 @@ from gemmery.runtime.memo import Shortcut
 
 
 class Framework(ABC):
+    takes_numpy = False
+    """Whether a NumPy array may stand among its own, as a constant."""
+
     @abstractmethod
     def run(self, call: Call) -> list[Any]:
         """In whatever way the framework needs: it may have to differentiate, cast, trace or shard the call."""

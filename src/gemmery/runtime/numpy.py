@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,12 +24,13 @@ from gemmery.problem.products.base import ALL, Part
 from gemmery.problem.quantization import Quantization
 from gemmery.problem.rounding import round_to
 from gemmery.problem.signature import ALPHA
-from gemmery.problem.view import View
 from gemmery.runtime.backend import Backend
 
 Array = NDArray[Any]
 MODERATE_EXPONENT = 48
 """With larger or smaller block scales, scaled values or their products could leave the range of f32."""
+BLOCK = 16384
+"""The epilogue takes about so many elements at a time, so that its steps stay in the cache."""
 _SCALED_SUM = Program(((INPUT, (0,)), (NUMBER, (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
 
 
@@ -53,15 +55,19 @@ class NumPyExecutable:
     workspace_bytes = 0
 
     def __init__(self, job: Job) -> None:
-        self._problems = [member.problem for member in job.members]
+        self._job = job
 
+    @cached_property
+    def _products(self) -> list[tuple[int, _Product]]:
+        return [(index, _product(each)) for index, each in enumerate(self._job.problems) if not each.is_empty]
+
+    @np.errstate(all="ignore")
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
-        with np.errstate(all="ignore"):
-            for index, problem in enumerate(self._problems):
-                if isinstance(problem, Quantization):
-                    _quantize(problem, addresses, numbers[0])
-                elif not problem.is_empty:
-                    _Product(problem, addresses[index :: len(self._problems)], numbers).run()
+        if isinstance(quantization := self._job.members[0].problem, Quantization):
+            _quantize(quantization, addresses, numbers[0])
+        count = len(self._job.members)
+        for index, product in self._products:
+            product.run(addresses[index::count], numbers)
 
 
 def _quantize(job: Quantization, addresses: list[int], number: float) -> None:
@@ -92,39 +98,52 @@ def _block_maxima(job: Quantization, values: Array) -> Any:
     return values
 
 
-class _Product:
-    def __init__(self, problem: Problem, addresses: list[int], numbers: list[float]) -> None:
-        self.problem, self.addresses, self.compute = problem, addresses, problem.compute.numpy
-        self.numbers = np.array(numbers)
+def _widened(array: Any, dtype: np.dtype[Any]) -> Any:
+    """Converts without repeating what is broadcast."""
+    if array.dtype == dtype:
+        return array
+    if 0 not in array.strides:
+        return array.astype(dtype)
+    once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    return np.broadcast_to(once.astype(dtype), array.shape)
 
-    def array(self, view: View) -> Array:
-        return view.as_numpy(self.addresses[view.buffer])
 
-    def widened(self, array: Array, dtype: np.dtype[Any]) -> Array:
-        """Converts without repeating what is broadcast."""
-        if array.dtype == dtype:
-            return array
-        once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-        return np.broadcast_to(once.astype(dtype), array.shape)
+@lru_cache(maxsize=1024)
+def _evaluator(program: Program, types: EpilogueTypes) -> Callable[[Sequence[Any], list[float]], list[Any]]:
+    """From the inputs and the numbers to the results."""
+    steps = [
+        (what, operands, OPS[what].numpy if what in OPS else None, taken.numpy, stored.numpy)
+        for (what, operands), taken, stored in zip(program.steps, types.operands, types.values, strict=True)
+    ]
 
-    def evaluate(self, program: Program, types: EpilogueTypes, inputs: Sequence[Any]) -> list[Any]:
+    def evaluate(inputs: Sequence[Any], numbers: list[float]) -> list[Any]:
         values: list[Any] = []
-        for (what, operands), taken, stored in zip(program.steps, types.operands, types.values, strict=True):
-            if what in OPS:
-                found = OPS[what].numpy(*(self.widened(values[each], taken.numpy) for each in operands))
+        for what, operands, function, taken, stored in steps:
+            if function:
+                found = function(*[_widened(values[each], taken) for each in operands])
             else:
-                found = (inputs if what == INPUT else self.numbers)[operands[0]]
-            values.append(self.widened(np.asarray(found), stored.numpy))
-        return [self.widened(values[result], types.results.numpy) for result in program.results]
+                found = (inputs if what == INPUT else numbers)[operands[0]]
+            values.append(_widened(np.asarray(found), stored))
+        return [_widened(values[result], types.results.numpy) for result in program.results]
 
-    def operand(self, operand: Operand, batch: Any, rows: slice, ks: slice) -> Array:
-        values = self.widened(self.array(operand.view)[batch, rows, ks], self.compute)
+    return evaluate
+
+
+class _Product:
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.compute = problem, problem.compute.numpy
+        self.epilogue = _evaluator(problem.program, problem.epilogue_types)
+        self.is_bare = problem.program == _SCALED_SUM and problem.outs[0].dtype is problem.compute
+
+    def operand(self, operand: Operand, part: Part, addresses: list[int], numbers: list[float]) -> Array:
+        batch, rows, ks = part
+        values: Array = _widened(operand.view.as_numpy(addresses[operand.view.buffer])[batch, rows, ks], self.compute)
         if operand.function:
             types = epilogue_types(operand.function, self.problem.compute, 1, (), ())
-            (mapped,) = self.evaluate(operand.function, types, [values])
-            values = self.widened(round_to(np.broadcast_to(mapped, values.shape), operand.view.dtype), self.compute)
+            (mapped,) = _evaluator(operand.function, types)([values], numbers)
+            values = _widened(round_to(np.broadcast_to(mapped, values.shape), operand.view.dtype), self.compute)
         if operand.scale:
-            scale, (extent, k) = self.array(operand.scale)[batch], operand.view.shape[-2:]
+            scale, (extent, k) = operand.scale.as_numpy(addresses[operand.scale.buffer])[batch], operand.view.shape[-2:]
             down = np.minimum(np.arange(extent)[rows] // operand.grain, scale.shape[-2] - 1)
             across = np.minimum(np.arange(k)[ks] // SCALE_BLOCK, scale.shape[-1] - 1)
             scale = scale.astype(np.float32)
@@ -133,40 +152,52 @@ class _Product:
             values = values * scale[..., down, :][..., across]
         return values
 
-    def ends(self) -> list[int]:
+    def ends(self, addresses: list[int]) -> list[int]:
         problem = self.problem
         if problem.ends:
-            return list(self.array(problem.ends).tolist())
+            return list(problem.ends.as_numpy(addresses[problem.ends.buffer]).tolist())
         size = problem.product.k_grain(problem.k)
         return [*range(size, size * problem.matrices, size), problem.k] if size else []
 
-    def run(self) -> None:
-        problem, ends = self.problem, self.ends()
+    def run(self, addresses: list[int], numbers: list[float]) -> None:
+        problem, ends = self.problem, self.ends(addresses)
+        outs = [out.as_numpy(addresses[out.buffer]) for out in problem.outs]
         for part in problem.product.parts(ends):
-            self.multiply(part)
-        for out in map(self.array, problem.outs):
+            self.multiply(part, [out[part.batch, part.rows, :] for out in outs], addresses, numbers)
+        for out in outs:
             if problem.product.cuts_rows:
                 out[0, max(ends, default=0) :] = 0
             SINKS[problem.product.sink].finish(out)
 
-    def multiply(self, part: Part) -> None:
+    def multiply(self, part: Part, outs: list[Array], addresses: list[int], numbers: list[float]) -> None:
         problem, (batch, rows, ks) = self.problem, part
-        outs = [self.array(out)[batch, rows, :] for out in problem.outs]
         ks = ks if problem.reads_operands else slice(0)
-        a = self.operand(problem.a, batch, rows, ks)
-        bs = [self.operand(b, batch, ALL, ks).swapaxes(-1, -2) for b in problem.bs]
-        if problem.program == _SCALED_SUM and self.numbers[ALPHA] == 1 and outs[0].dtype == self.compute:
+        a = self.operand(problem.a, Part(batch, rows, ks), addresses, numbers)
+        bs = [self.operand(b, Part(batch, ALL, ks), addresses, numbers).mT for b in problem.bs]
+        if self.is_bare and numbers[ALPHA] == 1:
             np.matmul(a, bs[0], out=outs[0])
             return
-        args = [
-            0 if index in problem.unread_args else self.array(arg)[batch, rows, :]
-            for index, arg in enumerate(problem.args)
+        inputs: list[Any] = [a @ b for b in bs]
+        for index, arg in enumerate(problem.args):
+            inputs.append(0 if index in problem.unread_args else arg.as_numpy(addresses[arg.buffer])[batch, rows, :])
+        if outs[0].size <= BLOCK:
+            self.store(inputs, outs, numbers)
+            return
+        step = max(1, BLOCK * outs[0].shape[-2] // outs[0].size)
+        for start in range(0, outs[0].shape[-2], step):
+            block = ..., slice(start, start + step), ALL
+            self.store(
+                [each[block] if np.ndim(each) else each for each in inputs], [out[block] for out in outs], numbers
+            )
+
+    def store(self, inputs: list[Any], outs: list[Array], numbers: list[float]) -> None:
+        results = [
+            round_to(each, view.dtype)
+            for each, view in zip(self.epilogue(inputs, numbers), self.problem.outs, strict=True)
         ]
-        results = self.evaluate(problem.program, problem.epilogue_types, [*(a @ b for b in bs), *args])
         # An output may be an argument too, and another result may still be a view of that argument.
-        rounded = [
-            np.array(round_to(np.asarray(result), view.dtype), copy=len(outs) > 1 or None)
-            for result, view in zip(results, problem.outs, strict=True)
-        ]
-        for out, result in zip(outs, rounded, strict=True):
+        for out, result in zip(outs, [each.copy() for each in results] if len(outs) > 1 else results, strict=True):
             out[...] = result
+
+
+_product = lru_cache(maxsize=16384)(_Product)

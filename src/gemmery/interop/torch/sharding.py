@@ -13,39 +13,24 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
 from gemmery.errors import ConfigError, DeviceError, ShapeError
+from gemmery.interop.sharding import Axis, K, axes_of, is_shardable
 from gemmery.problem.products.dense import Dense, matmul_shape
-from gemmery.problem.signature import MATMUL
 from gemmery.problem.view import packed_strides
 from gemmery.runtime.call import Call
 
-K = "K"
-"""The other axes go by their place in the result, counted from the end."""
 
-Axes = list[int | str]
-
-
-def _axes(tensor: Any, k_at: int | None) -> Axes:
-    axes: Axes = [*range(-tensor.dim(), 0)]
-    if k_at:
-        axes[k_at] = K
-    return axes
-
-
-def _split_axis(operands: list[tuple[Any, Axes]], mesh_dim: int, whole: Axes) -> int | str | None:
+def _split_axis(operands: list[tuple[Any, list[Axis]]], mesh_dim: int, splits_k: bool) -> Axis:
     for tensor, axes in operands:
         placement = tensor.placements[mesh_dim]
-        if type(placement) is Shard and tensor.shape[placement.dim] > 1 and axes[placement.dim] not in whole:
-            return axes[int(placement.dim)]
+        axis = axes[int(placement.dim)] if type(placement) is Shard else None
+        if axis is not None and (splits_k or axis != K):
+            return axis
     return None
 
 
 def run_sharded(call: Call, run: Callable[[Call], list[Any]]) -> list[Any]:
     signature, inputs = call.signature, call.inputs
-    if (
-        signature.product != MATMUL
-        or call.outs is not None
-        or any(operand.scale_array for operand in signature.operands)
-    ):
+    if not is_shardable(signature) or call.outs is not None:
         raise ConfigError("DTensors work in gm.matmul only, without out= or scale arrays: use to_local() for the rest")
     if not all(isinstance(tensor, DTensor) and tensor.device_mesh == inputs[0].device_mesh for tensor in inputs):
         raise DeviceError("all arrays of a call must be DTensors on one mesh: use distribute_tensor for the others")
@@ -56,20 +41,14 @@ def run_sharded(call: Call, run: Callable[[Call], list[Any]]) -> list[Any]:
         )
     Dense().check(tuple(a.shape), tuple(b.shape), ())
     shape = matmul_shape(a.shape, b.shape)
-    labelled = [
-        (tensor, _axes(tensor, -1 if i == 0 else -2 if i < operands else None)) for i, tensor in enumerate(inputs)
-    ]
-    # Partial sums cannot go through an epilogue, or each take C, so K is then gathered. A mirror needs all rows.
-    whole: Axes = [K] if signature.epilogue or signature.has_c else []
-    whole += [-2, -1] * signature.symmetric
-    split = [_split_axis(labelled[:operands], dim, whole) for dim in range(mesh.ndim)]
+    labelled = list(zip(inputs, axes_of(signature, [tensor.shape for tensor in inputs]), strict=True))
+    # Partial sums cannot go through an epilogue, or each take C, so K is then gathered.
+    splits_k = not (signature.epilogue or signature.has_c)
+    split = [_split_axis(labelled[:operands], dim, splits_k) for dim in range(mesh.ndim)]
 
     pieces = []
     for tensor, axes in labelled:
-        placements = [
-            Shard(axes.index(axis)) if axis in axes and tensor.shape[axes.index(axis)] > 1 else Replicate()
-            for axis in split
-        ]
+        placements = [Shard(axes.index(axis)) if axis is not None and axis in axes else Replicate() for axis in split]
         # An array that every rank holds whole gets from each only that rank's share of its gradient.
         of_gradient = [
             Partial() if axis is not None and own == Replicate() else own

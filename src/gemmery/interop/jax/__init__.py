@@ -1,0 +1,1 @@
+"""JAX arrays: eager, and under jit, every derivative, vmap and sharding."""
