@@ -233,3 +233,24 @@ def test_strides_past_32_bits(rng, name, stride):
     b, backend = integers(rng, (64, 64), "f16"), Backend(name)
     assert_exact(backend.matmul(a, b, c=a, **fixed(backend)), wide(a) @ wide(b) + wide(a))
     assert_exact(backend.matmul(a.copy(), b, out=out, **fixed(backend)), wide(a) @ wide(b))
+
+
+@pytest.mark.parametrize("beta", [0, -2, np.array(-2.0, np.float32)])
+def test_alpha_and_beta_may_be_arrays_without_axes(backend, rng, beta):
+    a, b, c = (integers(rng, shape, "f16") for shape in ((9, 16), (16, 24), (24,)))
+    expected = np.maximum(3 * wide(a) @ wide(b) + beta * wide(c), 0) + wide(c)
+    keywords = {"epilogue": lambda acc, c: gm.ops.relu(acc) + c, "args": (c,), "alpha": np.array(3.0, np.float32)}
+    assert_exact(backend.run(gm.matmul, a, b, c=c, beta=beta, **keywords), expected)
+    assert_exact(backend.run(gm.matmul, a, (b, b), alpha=keywords["alpha"])[1], 3 * wide(a) @ wide(b))
+
+
+@pytest.mark.filterwarnings("error")
+def test_small_bare_products_on_the_host_keep_every_rule():
+    huge, x = np.full((3, 3), 1e30, np.float32), np.random.default_rng(0).random((70, 300))[::-1, ::2]
+    assert np.isinf(gm.matmul(huge, huge)).all() and np.isinf(gm.grouped_matmul([huge], [huge])[0]).all()
+    assert np.array_equal(gram := gm.matmul(x, x.T), gram.T)
+    assert gm.matmul(np.asfortranarray(huge), np.asfortranarray(huge)).flags.c_contiguous
+    for b, error in ((huge[:2], gm.ShapeError), (np.float64(huge), gm.DTypeError)):
+        for call in (lambda b=b: gm.matmul(huge, b), lambda b=b: gm.grouped_matmul([huge] * 2, [huge, b])):
+            with pytest.raises(error):
+                call()

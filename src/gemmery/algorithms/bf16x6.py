@@ -1,7 +1,5 @@
 """f32 on tensor cores: each value as three bf16 pieces, and six of their products, laid end to end along K."""
 
-from dataclasses import replace
-
 from gemmery.algorithms.steps import Steps
 from gemmery.kernels.mainloops.base import Mainloop
 from gemmery.kernels.operands.pack import Pack, Writer
@@ -30,4 +28,4 @@ def bf16x6(problem: Problem, mainloop: Mainloop) -> Steps | None:
             for side, operand in zip(sides, problem.operands, strict=True)
         ]
     )
-    return replace(steps, promote_from=steps.problem.k * 5 // 6)
+    return steps._replace(promote_from=steps.problem.k * 5 // 6)

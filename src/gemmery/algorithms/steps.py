@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from gemmery.kernels.cost import Constants, Shape, Terms, total
@@ -33,8 +33,7 @@ class Placement(NamedTuple):
         return {"packing": sum(each)}
 
 
-@dataclass(frozen=True)
-class Steps:
+class Steps(NamedTuple):
     """Some packs, and then a product."""
 
     problem: Problem
@@ -48,10 +47,14 @@ class Steps:
     promote_from: int = 0
     """Before this K, products are so small that they need no promotion."""
 
+    def on(self, problem: Problem) -> Steps:
+        """For a like problem of other sizes, where there are no packs."""
+        return Steps(problem, self.elements, self.promoted, self.tf32)
+
     def after(self, packs: list[Pack | None]) -> Steps:
         pairs = zip(self.problem.operands, packs, strict=True)
-        a, *bs = (replace(each, view=pack.target, function=None) if pack else each for each, pack in pairs)
-        return replace(self, problem=replace(self.problem, a=a, bs=tuple(bs)), packs=tuple(packs))
+        a, *bs = (each._replace(view=pack.target, function=None) if pack else each for each, pack in pairs)
+        return self._replace(problem=replace(self.problem, a=a, bs=tuple(bs)), packs=tuple(packs))
 
     @property
     def operands(self) -> Operands:
@@ -71,7 +74,7 @@ class Steps:
             return problem
         for index, pack in enumerate(self.packs):
             if pack:
-                view = replace(pack.target, offset=launches.reserve(pack.bytes).offset)
+                view = pack.target._replace(offset=launches.reserve(pack.bytes).offset)
                 launches.append(pack_launch(replace(pack, target=view), problem, arch))
-                operands[index] = replace(operands[index], view=view)
+                operands[index] = operands[index]._replace(view=view)
         return replace(problem, a=operands[0], bs=tuple(operands[1:]))

@@ -6,8 +6,10 @@ import statistics
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -21,13 +23,17 @@ from gemmery.errors import ConfigError, DeviceError
 from gemmery.runtime.cuda.compiler import compile_all
 from gemmery.runtime.cuda.driver import gpu
 
-RANDOM, LAYERS, HOST = "random", "layers", "host"
-NAMES = (*SUITES, RANDOM, LAYERS, HOST)
+if TYPE_CHECKING:
+    from gemmery.cli.benchmark.programs import Comparison
+
+RANDOM, LAYERS, HOST, MODELS = "random", "layers", "host", "models"
+NAMES = (*SUITES, RANDOM, LAYERS, HOST, MODELS)
 
 
 def bench(
     suites: Annotated[
-        list[str] | None, typer.Argument(help=f"Any of {', '.join(NAMES)}. All by default.", show_default=False)
+        list[str] | None,
+        typer.Argument(help=f"Any of {', '.join(NAMES)}. All but {MODELS} by default.", show_default=False),
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the random suite's 100 shapes.")] = 0,
     tune: Annotated[bool, typer.Option("--tune", help="Time the tuner's choice too. Nothing is kept.")] = False,
@@ -42,30 +48,42 @@ def bench(
     if plot:
         check_can_plot(plot)
     device, has_peers = gpu(0).name, run.has_peers()
-    if not has_peers and (tune or {LAYERS, HOST} & set(names)):
-        raise DeviceError(f"--tune and the {LAYERS} and {HOST} suites need a CUDA build of PyTorch: install one")
-    names = names or list(NAMES if has_peers else NAMES[:-2])
+    if not has_peers and (tune or {LAYERS, HOST, MODELS} & set(names)):
+        raise DeviceError(
+            f"--tune and the {LAYERS}, {HOST} and {MODELS} suites need a CUDA build of PyTorch: install one"
+        )
+    if MODELS in names and not find_spec("transformers"):
+        raise ConfigError(f"the {MODELS} suite needs transformers: pip install transformers")
+    names = names or [*SUITES, RANDOM, *(LAYERS, HOST) * has_peers]
     known = SUITES | {RANDOM: random_suite(seed), LAYERS: []}
-    host_costs = {}
+    host_costs, programs = {}, {}
     if HOST in names:
-        from gemmery.cli.benchmark import host
+        from gemmery.cli.benchmark import host, interfaces
 
-        host_costs = host.repeated_calls() | host.first_calls()
-    results = _measure({name: known[name] for name in names if name != HOST}, has_peers, tune)
+        host_costs, programs[HOST] = host.repeated_calls() | host.first_calls(), list(interfaces.everything())
+    if MODELS in names:
+        from gemmery.cli.benchmark import models
+
+        programs[MODELS] = list(models.everything())
+    results = _measure({name: known[name] for name in names if name in known}, has_peers, tune)
 
     summaries = {name: {**_summary(found), "cases": list(map(asdict, found))} for name, found in results.items()}
     report = {"device": device, "seed": seed, "suites": summaries, "host_microseconds": host_costs}
+    report["programs"] = {name: list(map(asdict, found)) for name, found in programs.items()}
     if json:
         print_json(report)
     else:
         console.print(f"On {device}" + ", without peers: install a CUDA build of PyTorch to compare" * (not has_peers))
         for name, found in results.items():
             _print_suite(name, found)
+        for name, comparisons in programs.items():
+            print_programs(name, comparisons)
         if host_costs:
             print_table(("host time", "µs"), [(name, figure(cost)) for name, cost in host_costs.items()])
     if plot:
         chart.draw(report, plot)
-    if not all(result.right for found in results.values() for result in found):
+    verdicts = [each.right for each in chain(*results.values())] + [each.right for each in chain(*programs.values())]
+    if not all(verdicts):
         raise typer.Exit(1)
 
 
@@ -98,6 +116,21 @@ def _summary(results: list[run.Result]) -> dict[str, Any]:
         "worst": min(ratios) if complete else None,
         "over_tuned": statistics.fmean(over_tuned) if over_tuned else None,
     }
+
+
+def print_programs(name: str, comparisons: list[Comparison]) -> None:
+    rows = [
+        (
+            each.case,
+            figure(each.microseconds),
+            f"{each.peer} {figure(each.peer_microseconds)}",
+            *(figure(ratio, 2) for ratio in (each.ratio, each.target, each.control)),
+            " / ".join(figure(size / 2**30) for size in each.peak_bytes or ()),
+            "pass" if each.right else "WRONG",
+        )
+        for each in comparisons
+    ]
+    print_table((name, "µs", "peer, µs", "ratio", "target", "control", "GiB, ours / peer", "verdict"), rows)
 
 
 def _print_suite(name: str, results: list[run.Result]) -> None:

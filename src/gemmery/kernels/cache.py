@@ -1,7 +1,7 @@
 """Compiled kernels: in memory, then on disk, then compiled.
 
 An entry is named by a hash of its source and its compiler, and carries a checksum. It is written
-under another name and then renamed, so there are no locks, and any damage counts as a miss.
+under another name and then renamed, so processes need no locks, and any damage counts as a miss.
 Entries lie in kernels/, each beside its source. Nothing here touches the cache's other files.
 """
 
@@ -38,6 +38,9 @@ _OWN_FILE = re.compile(r"[0-9a-f]{32}\.(bin|cu)|tmp\w+\.partial")
 _COMPILED_BY = "// Compiled by "
 
 _binaries: dict[str, bytes] = {}
+_compiling: dict[str, threading.Lock] = {}
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_compiling.clear)
 _counts: Counter[str] = Counter()
 _counting = threading.Lock()
 reuses = [0]
@@ -69,17 +72,19 @@ def binary_of(source: str, compiler: str, compile_source: Callable[[str], bytes]
     """`compiler` names the compiler, its version, its options and the architecture."""
     key = _key(source, compiler)
     path, outcome = _kernels() / f"{key}.bin", "memory_hits"
-    binary = _binaries.get(key)
-    if binary is None:
-        binary, outcome = _read(path)[0], "disk_hits"
-    if binary is None:
-        binary, outcome = compile_source(source), "compiles"
-        try:
-            write_atomically(path.with_suffix(".cu"), f"{source}\n{_COMPILED_BY}{compiler}\n".encode())
-            write_atomically(path, _checksum(path, binary) + binary)
-        except OSError as error:
-            failed_writes.append(error)
-    _binaries[key] = binary
+    # A thread that wants what another is compiling waits for it.
+    with _compiling.setdefault(key, threading.Lock()):
+        binary = _binaries.get(key)
+        if binary is None:
+            binary, outcome = _read(path)[0], "disk_hits"
+        if binary is None:
+            binary, outcome = compile_source(source), "compiles"
+            try:
+                write_atomically(path.with_suffix(".cu"), f"{source}\n{_COMPILED_BY}{compiler}\n".encode())
+                write_atomically(path, _checksum(path, binary) + binary)
+            except OSError as error:
+                failed_writes.append(error)
+        _binaries[key] = binary
     with _counting:
         _counts[outcome] += 1
     return binary

@@ -39,6 +39,11 @@ class Shape(NamedTuple):
     k: Any
     copies: Any
 
+    @staticmethod
+    def of(sizes: Sequence[tuple[int, int, int, float]]) -> Shape:
+        """Of the products that share a launch."""
+        return Shape(*np.array(sizes, np.float64).T.reshape(4, 1, 1, 1, -1))
+
 
 class Situation(NamedTuple):
     """What a scheduler makes of some shapes, as far as a mainloop's speed depends on it."""

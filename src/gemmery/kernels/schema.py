@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import DType
@@ -40,7 +44,7 @@ class Packed:
     """Bytes, with the places, as byte offsets, that wait for a call's addresses."""
 
     data: bytearray
-    addresses: list[tuple[int, Address]] = field(default_factory=list)
+    addresses: list[tuple[int, tuple[int, int]]] = field(default_factory=list)
     maps: list[tuple[int, TensorMap]] = field(default_factory=list)
 
     def put(self, at: int, other: Packed) -> None:
@@ -63,6 +67,11 @@ class Struct:
                 self.fields[key] = kind, count, offset
                 self.size, self.alignment = offset + size * (count or 1), max(self.alignment, alignment)
         self.size = round_up(self.size, self.alignment)
+        self._slots = {
+            key: (offset, _SCALARS.get(kind) if isinstance(kind, str) else kind, count and _measure(kind)[0])
+            for key, (kind, count, offset) in self.fields.items()
+        }
+        """Each field's offset, its format or its Struct, and the size of an element if it is an array."""
 
     def declarations(self) -> list[str]:
         """Of this struct, after those that it uses."""
@@ -77,28 +86,42 @@ class Struct:
     def pack(self, values: Mapping[str, Any]) -> Packed:
         """Fields without a value, or with None, are zero. An array may be given as Packed."""
         packed = Packed(bytearray(self.size))
-        self._write(packed, 0, values)
+        self._write(packed, 0, values, struct.pack_into)
         return packed
 
-    def _write(self, packed: Packed, base: int, values: Mapping[str, Any]) -> None:
+    def pack_rows(self, values: Mapping[str, Any], members: NDArray[np.int64], group_size: int) -> Packed:
+        """An array of this struct, for some members of a group. A number may be an array, with an entry for each."""
+        rows, pattern = np.zeros((len(members), self.size), np.uint8), Packed(bytearray())
+
+        def write(code: str, _: bytearray, at: int, value: Any) -> None:
+            rows[:, at : at + struct.calcsize(code)].view(code)[:, 0] = value
+
+        self._write(pattern, 0, values, write)
+        table, starts = Packed(bytearray(rows)), np.arange(len(members)) * self.size
+        for at, (buffer, offset) in pattern.addresses:
+            own = zip((buffer * group_size + members).tolist(), itertools.repeat(offset))
+            table.addresses += zip((starts + at).tolist(), own, strict=True)
+        return table
+
+    def _write(self, packed: Packed, base: int, values: Mapping[str, Any], write: Callable[..., None]) -> None:
         for key, value in values.items():
-            kind, count, offset = self.fields[key]
-            size, _ = _measure(kind)
-            if isinstance(value, Packed):
-                packed.put(base + offset, value)
-                continue
-            for index, item in enumerate(value if count else [value]):
-                at = base + offset + index * size
-                if isinstance(item, Address):
-                    packed.addresses.append((at, item))
-                elif isinstance(item, TensorMap):
-                    packed.maps.append((at, item))
-                elif item is None:
-                    continue
-                elif isinstance(kind, Struct):
-                    kind._write(packed, at, item)
-                else:
-                    struct.pack_into(_SCALARS[kind], packed.data, at, item)
+            offset, kind, size = self._slots[key]
+            at = base + offset
+            if type(value) is int:
+                write(kind, packed.data, at, value)
+            elif type(value) is Packed:
+                packed.put(at, value)
+            else:
+                for item in value if size else (value,):
+                    if type(item) is Address:
+                        packed.addresses.append((at, item))
+                    elif type(item) is TensorMap:
+                        packed.maps.append((at, item))
+                    elif item is not None and type(kind) is Struct:
+                        kind._write(packed, at, item, write)
+                    elif item is not None:
+                        write(kind, packed.data, at, item)
+                    at += size or 0
 
 
 def _measure(kind: str | Struct) -> tuple[int, int]:

@@ -36,7 +36,7 @@ class Parts:
     target: Target
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class KernelSpec(Parts, ABC):
     """Each mainloop has a subclass. A spec can be made that no GPU could run, and `refusal` then says why."""
 
@@ -44,6 +44,9 @@ class KernelSpec(Parts, ABC):
     warps: Triple
     wanted_stages: int | None
     cluster: tuple[int, int]
+
+    # Each is made once, among its candidates. Comparing their fields would slow every cache that they key.
+    __eq__, __hash__ = object.__eq__, object.__hash__
 
     def refusal(self) -> str | None:
         return next(self._faults(), None)

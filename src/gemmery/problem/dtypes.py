@@ -69,6 +69,8 @@ _BY_NAME = {name: dtype for dtype in ALL_TYPES for name in (dtype.name, dtype.sh
 
 def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES) -> DType:
     """The type that a string, or any framework's dtype object, names."""
+    if type(given) is DType and given in allowed:
+        return given
     name = str(np.dtype(given) if isinstance(given, type) else given).removeprefix("torch.")
     dtype = _BY_NAME.get(name.strip().lower())
     if dtype is None or dtype not in allowed:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from gemmery.expr.operators import ADD, EXCESS, MODERATED, MULTIPLY
 from gemmery.expr.program import INPUT, NUMBER, Program, Recorder
 from gemmery.problem.signature import ALPHA, BETA, Signature
 
 
-def full_program(signature: Signature, factors: list[int | None]) -> Program:
+@lru_cache(maxsize=1024)
+def full_program(signature: Signature, factors: tuple[int | None, ...]) -> Program:
     """`factors` has, for each operand, the argument that scales the accumulators."""
     products = len(signature.operands) - 1
     record = Recorder()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmery.expr.program import Program
 from gemmery.problem.dtypes import DType, compute_type
@@ -20,8 +21,7 @@ MAX_BATCH_RANK = 3
 """A tensor map has five axes, and a matrix takes two."""
 
 
-@dataclass(frozen=True, slots=True)
-class Operand:
+class Operand(NamedTuple):
     view: View
     """(*batch, M or N, K). B is held transposed, so that the two operands are alike."""
     function: Program | None = None
@@ -91,21 +91,24 @@ class Problem:
         scales = [operand.scale for operand in self.operands if operand.scale]
         return [*(operand.view for operand in self.operands), *scales, *self.outs, *self.args]
 
+    def with_arrays(self, a: Operand, bs: Iterable[Operand], outs: Iterable[View], args: Iterable[View]) -> Problem:
+        """Several times as fast as dataclasses.replace, and every new size comes through here."""
+        rest = self.program, self.numbers, self.precision, self.batch_invariant, self.reads_operands, self.unread_args
+        return Problem(self.product, a, tuple(bs), tuple(outs), tuple(args), *rest, self.ends)
+
     def map_views(self, change: Callable[[View], View]) -> Problem:
-        return replace(
-            self,
-            a=self.a.map_views(change),
-            bs=tuple(b.map_views(change) for b in self.bs),
-            outs=tuple(map(change, self.outs)),
-            args=tuple(map(change, self.args)),
-        )
+        bs = [b.map_views(change) for b in self.bs]
+        return self.with_arrays(self.a.map_views(change), bs, map(change, self.outs), map(change, self.args))
 
     def simplified(self) -> Iterator[Problem]:
         """The same work with one to MAX_BATCH_RANK batch axes: as one problem, unless there are too many."""
         if self.product.cuts_rows or self.product.cuts_k:
             yield self
             return
-        problem = self.map_views(lambda view: view.with_axes(None, *range(len(view.shape))))
+        problem = self.map_views(lambda view: view.laid_out((1, *view.shape), (0, *view.strides)))
+        if not self.batch:
+            yield problem
+            return
         for axis in reversed(range(len(problem.batch) - 1)):
             if all(_adjoin(view, axis) for view in problem.views()):
                 problem = problem.map_views(lambda view, axis=axis: _merged(view, axis))  # type: ignore[misc]
@@ -137,13 +140,8 @@ class Problem:
         def single(view: View) -> View:
             return view.with_axes(*range(axis), None, -2, -1)
 
-        return replace(
-            self,
-            a=self.a.map_views(tall),
-            bs=tuple(b.map_views(single) for b in self.bs),
-            outs=tuple(map(tall, self.outs)),
-            args=tuple(map(tall, self.args)),
-        )
+        bs = [b.map_views(single) for b in self.bs]
+        return self.with_arrays(self.a.map_views(tall), bs, map(tall, self.outs), map(tall, self.args))
 
     @property
     def matrices(self) -> int:
@@ -164,8 +162,7 @@ def _adjoin(view: View, axis: int) -> bool:
 def _merged(view: View, axis: int) -> View:
     outer, inner = view.shape[axis : axis + 2]
     stride = view.strides[axis if inner == 1 else axis + 1]
-    return replace(
-        view,
-        shape=(*view.shape[:axis], outer * inner, *view.shape[axis + 2 :]),
-        strides=(*view.strides[:axis], stride, *view.strides[axis + 2 :]),
+    shape, strides = view.shape, view.strides
+    return view.laid_out(
+        (*shape[:axis], outer * inner, *shape[axis + 2 :]), (*strides[:axis], stride, *strides[axis + 2 :])
     )

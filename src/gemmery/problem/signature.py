@@ -1,5 +1,6 @@
 """All of a call but its arrays' layouts, their addresses and its numbers. Signatures are cache keys."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from gemmery.expr.program import Program
@@ -83,6 +84,10 @@ class Places(NamedTuple):
     def of_result(self) -> tuple[int, ...]:
         """The inputs that broadcast against the result."""
         return self.args if self.c is None else (*self.args, self.c)
+
+
+places_of = lru_cache(maxsize=1024)(Places.of)
+"""For code that torch.compile never traces."""
 
 
 def _numbered(name: str, count: int) -> list[str]:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
+from typing import Any
 
-from gemmery.errors import ConfigError, DTypeError, GemmError, ShapeError
+from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.problem import dtypes
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.full_program import full_program
 from gemmery.problem.geometry import Geometry, as_rows_of_k
+from gemmery.problem.group import Group
 from gemmery.problem.job import Job, Member
 from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
 from gemmery.problem.overlap import overlaps_itself
@@ -18,31 +20,29 @@ from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.products import symmetric
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
-from gemmery.problem.signature import GROUPED, QUANTIZE, Places, Signature
+from gemmery.problem.signature import GROUPED, QUANTIZE, Places, Signature, places_of
 from gemmery.problem.view import View
 
 PRECISIONS = {"tf32": (dtypes.F32,), "bf16x6": (dtypes.F32,), "fast_accumulate": dtypes.FP8}
 
 
 def build_job(
-    signature: Signature, count: int, views_of: Callable[[int], tuple[View, ...]], own_transpose: bool = False
+    signature: Signature,
+    layouts: Sequence[Any],
+    count: int,
+    views_of: Callable[[Any], tuple[View, ...]],
+    strides_in_bytes: bool = False,
+    own_transpose: bool = False,
 ) -> Job:
-    """An error in a group names its member."""
+    """Of `count` members. `views_of` turns the layouts of one member into views."""
     check_counts(signature)
-    members: list[Member] = []
-    for index in range(count):
-        try:
-            members.append(build_member(signature, views_of(index), own_transpose))
-            if members[-1].dtypes != members[0].dtypes:
-                raise DTypeError(
-                    f"its arrays are {members[-1].dtypes}, but those of problem 0 are {members[0].dtypes}: "
-                    "a group shares its types"
-                )
-        except GemmError as error:
-            if signature.product != GROUPED:
-                raise
-            raise type(error)(f"problem {index}: {error}") from None
-    return Job(signature, members, own_transpose)
+
+    def build(index: int) -> Member:
+        return build_member(signature, views_of(layouts[index::count]), own_transpose)
+
+    if signature.product == GROUPED:
+        return Job(signature, Group(signature, layouts, count, strides_in_bytes, build))
+    return Job(signature, [build(0)], own_transpose)
 
 
 @lru_cache(maxsize=16384)
@@ -50,7 +50,7 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     """`views` may stop before the outputs, which are then laid out packed."""
     if signature.product == QUANTIZE:
         return Member(*quantization_of(signature, views), len(signature.out_dtypes))
-    places = Places.of(signature)
+    places = places_of(signature)
     default_type = _check_operands(views, places)
     a, b = (views[place] for place in places.operands[:2])
     ends = None if places.ends is None else views[places.ends]
@@ -71,7 +71,7 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
         bs=tuple(operands[1:]),
         outs=tuple(geometry.output(out, "out") for out in outs),
         args=tuple(args),
-        program=full_program(signature, factors),
+        program=full_program(signature, tuple(factors)),
         numbers=signature.numbers,
         precision=_precision(signature.precision, a.dtype),
         batch_invariant=signature.batch_invariant,

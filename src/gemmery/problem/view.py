@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +19,12 @@ WIDEST_ACCESS = 16
 WORKSPACE = -1
 """The buffer number of the scratch memory, which is a call's last buffer."""
 
+_new = tuple.__new__  # Quicker than a NamedTuple's own constructor.
 _MEMORY: Any = (ctypes.c_char * (sys.maxsize - 1)).from_address(1)
 """Every address but 0, as one buffer. NumPy makes a view of a buffer several times as fast as from an address."""
 
 
-@dataclass(frozen=True, slots=True)
-class View:
+class View(NamedTuple):
     buffer: int
     dtype: DType
     shape: tuple[int, ...]
@@ -39,9 +38,14 @@ class View:
     @staticmethod
     def of(buffer: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...], misalignment: int = 0) -> View:
         """The view of an array, less the strides that mean nothing."""
-        empty = 0 in shape
-        strides = tuple(0 if extent == 1 or empty else stride for extent, stride in zip(shape, strides, strict=True))
-        return View(buffer, dtype, tuple(shape), strides, 0 if empty else misalignment)
+        if 0 in shape:
+            return View(buffer, dtype, tuple(shape), (0,) * len(shape))
+        if 1 in shape:
+            strides = tuple([0 if extent == 1 else stride for extent, stride in zip(shape, strides, strict=True)])
+        return _new(View, (buffer, dtype, tuple(shape), strides, misalignment, 0))
+
+    def laid_out(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
+        return _new(View, (self.buffer, self.dtype, shape, strides, self.misalignment, self.offset))
 
     @staticmethod
     def packed(buffer: int, dtype: DType, shape: tuple[int, ...]) -> View:
@@ -49,12 +53,13 @@ class View:
 
     @property
     def transposed(self) -> View:
-        return self.with_axes(*range(len(self.shape) - 2), -1, -2)
+        (*batch, rows, columns), (*of_batch, down, across) = self.shape, self.strides
+        return self.laid_out((*batch, columns, rows), (*of_batch, across, down))
 
     def with_axes(self, *axes: int | None) -> View:
         """These axes in this order. None adds an axis of one element."""
-        shape = tuple(1 if axis is None else self.shape[axis] for axis in axes)
-        return replace(self, shape=shape, strides=tuple(0 if axis is None else self.strides[axis] for axis in axes))
+        shape = tuple([1 if axis is None else self.shape[axis] for axis in axes])
+        return self.laid_out(shape, tuple([0 if axis is None else self.strides[axis] for axis in axes]))
 
     def broadcast(self, shape: tuple[int, ...], role: str) -> View:
         if shape == self.shape:
@@ -62,7 +67,7 @@ class View:
         added = len(shape) - len(self.shape)
         if added < 0 or any(own not in (1, wanted) for own, wanted in zip(self.shape, shape[added:], strict=True)):
             raise ShapeError(f"{role} has shape {self.shape}, which does not broadcast to {shape}")
-        return replace(self, shape=shape, strides=(0,) * added + self.strides)
+        return self.laid_out(shape, (0,) * added + self.strides)
 
     def squeezed_if_single(self, rank: int) -> View:
         """A scalar, if it has one element and fewer than `rank` axes. Checkpoints often hold a scale as (1,)."""
@@ -71,7 +76,7 @@ class View:
     def at(self, axis: int, index: int) -> View:
         """One index of an axis, without that axis."""
         rest = self.with_axes(*(other for other in range(len(self.shape)) if other != axis))
-        return replace(rest, offset=self.offset + index * self.strides[axis] * self.dtype.size)
+        return rest._replace(offset=self.offset + index * self.strides[axis] * self.dtype.size)
 
     def is_contiguous(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1 or 0 in self.shape
@@ -79,7 +84,7 @@ class View:
     @property
     def inner_axis(self) -> int:
         """Which of the last two axes, -1 or -2, runs along memory."""
-        row, column = map(abs, self.strides[-2:])
+        row, column = abs(self.strides[-2]), abs(self.strides[-1])
         if 1 in (row, column):
             return -1 if column == 1 else -2
         return -1 if column <= row else -2
@@ -88,8 +93,9 @@ class View:
         """How many adjacent elements along `axis` one aligned access can move."""
         if not self.is_contiguous(axis):
             return 1
-        others = (stride * self.dtype.size for i, stride in enumerate(self.strides) if i != axis % len(self.shape))
-        return math.gcd(WIDEST_ACCESS, self.misalignment + self.offset, *others) // self.dtype.size
+        others, size = list(self.strides), self.dtype.size
+        del others[axis]
+        return math.gcd(WIDEST_ACCESS, self.misalignment + self.offset, math.gcd(*others) * size) // size
 
     def extent(self) -> tuple[int, int]:
         """The first byte that the view reaches and the one past its last, from the buffer's address."""
@@ -110,4 +116,4 @@ class View:
 
 
 def packed_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])

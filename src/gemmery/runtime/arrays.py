@@ -11,9 +11,9 @@ from gemmery.errors import DeviceError, DTypeError
 from gemmery.problem.dtypes import DType
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Layout:
-    """All of an array but its address, as its library gives it."""
+    """All of an array but its address, as its library gives it. Never changed: freezing it would slow each new one."""
 
     dtype: Any
     shape: tuple[int, ...]

@@ -35,6 +35,9 @@ class Backend(ABC):
         """The job as its kernels will see it. Raises for what this back end cannot do."""
         return job
 
+    def foresee(self, launches: LaunchList) -> None:  # noqa: B027
+        """It may start compiling these, in the background."""
+
     @abstractmethod
     def load(self, job: Job, launches: LaunchList) -> Executable:
         """Compiles what is not in the cache."""

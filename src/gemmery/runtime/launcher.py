@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import math
+import itertools
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
+
 from gemmery.kernels.launch import LaunchList
-from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import I8
+from gemmery.problem.group import Group
 from gemmery.problem.job import Job
 from gemmery.problem.overlap import Overlaps
 from gemmery.problem.signature import RAGGED
-from gemmery.problem.view import packed_strides
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Piece
 from gemmery.runtime.backend import Executable
 from gemmery.runtime.call import Call
@@ -64,15 +65,15 @@ class Launcher:
     @cached_property
     def _cuts(self) -> list[tuple[Allocator, list[Piece], list[int]]]:
         """A group's results are cut from one allocation for each output. The last list has their byte offsets."""
-        cuts = []
-        for column in zip(*(member.outs for member in self.job.members), strict=True):
-            dtype, size, pieces = column[0].dtype, 0, []
-            for view in column:
-                pieces.append((view.shape, packed_strides(view.shape), size))
-                size += round_up(math.prod(view.shape), _CUT_ALIGNMENT // dtype.size)
-            cuts.append(
-                (self.library.allocator((size,), dtype), pieces, [offset * dtype.size for *_, offset in pieces])
-            )
+        group, cuts = cast(Group, self.job.members), []
+        m, n = group.m.tolist(), group.n.tolist()
+        shapes, strides = list(zip(m, n, strict=True)), list(zip(n, itertools.repeat(1)))
+        for out in group[0].outs:
+            grain = _CUT_ALIGNMENT // out.dtype.size
+            ends = np.cumsum(sizes := -(-group.m * group.n // grain) * grain)
+            pieces: list[Piece] = list(zip(shapes, strides, (ends - sizes).tolist(), strict=True))
+            allocate = self.library.allocator((int(ends[-1]),), out.dtype)
+            cuts.append((allocate, pieces, ((ends - sizes) * out.dtype.size).tolist()))
         return cuts
 
     def run(self, call: Call, like: Any, addresses: list[int]) -> list[Any]:

@@ -5,23 +5,37 @@ from __future__ import annotations
 from typing import Any
 
 from gemmery.kernels import cache
+from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
+from gemmery.problem.job import Job
 from gemmery.runtime.arrays import ArrayLibrary
+from gemmery.runtime.backend import Backend
 from gemmery.runtime.call import Call
 from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import MEMO, Memo
 from gemmery.runtime.request import Request, request_of, validate
+from gemmery.selection.choice import Choice
 from gemmery.selection.select import emit, select
 
 
 def prepare(request: Request) -> Launcher:
     """From a bound call to what launches it. Every refusal comes from here, before anything is written."""
     job, backend = validate(request), request.backend()
-    admitted, target, gpu = backend.admit(job, request.config), backend.target, backend.gpu
-    choices = select(admitted, request.config, target, gpu.name if gpu else None) if target else []
-    launches = emit(admitted, choices) if target else LaunchList()
-    executable = backend.load(job, launches)
-    return Launcher(request, job, choices, launches, executable)
+    choices, launches = _plan(job, request.config, backend)
+    return Launcher(request, job, choices, launches, backend.load(job, launches))
+
+
+def _plan(job: Job, config: Config | None, backend: Backend) -> tuple[list[Choice], LaunchList]:
+    admitted, target, gpu = backend.admit(job, config), backend.target, backend.gpu
+    choices = select(admitted, config, target, gpu.name if gpu else None) if target else []
+    return choices, emit(admitted, choices) if target else LaunchList()
+
+
+def foresee(request: Request) -> Job:
+    """Starts on the kernels of a call that is yet to come."""
+    job, backend = validate(request), request.backend()
+    backend.foresee(_plan(job, request.config, backend)[1])
+    return job
 
 
 def look_up(library: ArrayLibrary, call: Call, memo: Memo = MEMO) -> tuple[Launcher, list[Any], list[int]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from gemmery.errors import DeviceError, ShapeError
@@ -10,7 +10,7 @@ from gemmery.kernels.config import Config
 from gemmery.problem.dtypes import ALL_TYPES, OPERAND_TYPES, dtype_of
 from gemmery.problem.job import Job
 from gemmery.problem.products.symmetric import is_own_transpose
-from gemmery.problem.signature import QUANTIZE, Places, Signature
+from gemmery.problem.signature import QUANTIZE, Signature, places_of
 from gemmery.problem.validate import build_job
 from gemmery.problem.view import View
 from gemmery.runtime.arrays import ArrayLibrary, Layout, LayoutRules
@@ -58,26 +58,21 @@ def request_of(library: ArrayLibrary, call: Call) -> tuple[Request, list[Any], l
 
 
 def validate(request: Request) -> Job:
-    signature, members = request.signature, request.members
-    return build_job(
-        signature,
-        members,
-        lambda i: _views(signature, request.library, request.layouts[i::members]),
-        request.own_transpose,
-    )
+    signature, _, members, library, layouts, _, own_transpose = request
+    views_of = partial(_views, signature, library)
+    return build_job(signature, layouts, members, views_of, library.strides_in_bytes, own_transpose)
 
 
 @lru_cache(maxsize=16384)
 def _views(signature: Signature, library: LayoutRules, layouts: tuple[Layout, ...]) -> tuple[View, ...]:
-    views, places = [], Places.of(signature)
+    views, places = [], places_of(signature)
     for buffer, (label, layout) in enumerate(zip(places.labels, layouts, strict=False)):
         is_factor = buffer in places.operands and signature.product != QUANTIZE
         element = dtype_of(layout.dtype, label, OPERAND_TYPES if is_factor else ALL_TYPES)
         shape, strides, misalignment = layout.shape, layout.strides, layout.misalignment
         unit = element.size if library.strides_in_bytes else 1
-        if 0 not in shape and (
-            misalignment % element.size or any(s % unit for s, n in zip(strides, shape, strict=True) if n > 1)
-        ):
+        steps = [stride for stride, extent in zip(strides, shape, strict=True) if extent > 1 and stride % unit]
+        if (steps or misalignment % element.size) and 0 not in shape:
             raise ShapeError(f"{label} is not aligned to its own elements: pass a copy")
-        views.append(View.of(buffer, element, shape, tuple(stride // unit for stride in strides), misalignment))
+        views.append(View.of(buffer, element, shape, tuple([stride // unit for stride in strides]), misalignment))
     return tuple(views)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property, lru_cache
-from typing import NamedTuple
+import math
+from bisect import bisect
+from typing import Any, NamedTuple
 
 from gemmery.algorithms.registry import rewrite
 from gemmery.algorithms.steps import Placement, Steps
@@ -13,7 +13,7 @@ from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.base import Epilogue
 from gemmery.kernels.epilogue.sinks import SINKS
-from gemmery.kernels.mainloops.base import Mainloop
+from gemmery.kernels.mainloops.base import THRESHOLDS, Mainloop
 from gemmery.kernels.mainloops.registry import mainloops_for
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.cut import parts_of
@@ -21,6 +21,7 @@ from gemmery.kernels.schedulers.registry import schedulers_of
 from gemmery.kernels.spec import Parts
 from gemmery.kernels.target import Target
 from gemmery.problem.problem import Problem
+from gemmery.problem.view import WIDEST_ACCESS
 from gemmery.selection.candidates import Candidates, candidates_of
 
 
@@ -34,18 +35,19 @@ class Outline(NamedTuple):
     swapped: bool
 
 
-@dataclass(frozen=True, eq=False)
-class Approach:
+class Approach(NamedTuple):
     steps: Steps
-    swapped: bool
-    candidates: Candidates
     asked: Config
     """In the caller's orientation."""
+    outline: Outline
 
-    @cached_property
-    def outline(self) -> Outline:
-        parts = parts_of(self.asked.split_k) if self.asked.split_k else None
-        return Outline(self.candidates, self.steps.placement, parts, self.swapped)
+    @property
+    def swapped(self) -> bool:
+        return self.outline.swapped
+
+    @property
+    def candidates(self) -> Candidates:
+        return self.outline.candidates
 
 
 class Approaches(NamedTuple):
@@ -55,9 +57,47 @@ class Approaches(NamedTuple):
     """Why the mainloops before it in the order of preference could not run."""
 
 
-@lru_cache(maxsize=16384)
+MAX_KNOWN = 4096
+_known: dict[tuple[Any, ...], Approaches] = {}
+"""By `_likeness`. Only those that pack nothing, since a pack has sizes of its own."""
+
+
 def approaches_of(problem: Problem, config: Config, target: Target) -> Approaches:
     """Raises with every mainloop's reason if none can obey the Config."""
+    key = _likeness(problem), config, target
+    if known := _known.get(key):
+        oriented = {way.swapped: way.problem for way in orientations(problem)}
+        found = [Approach(each.steps.on(oriented[each.swapped]), config, each.outline) for each in known.found]
+        return Approaches(tuple(found), known.refusals)
+    approaches = _search(problem, config, target)
+    if not any(each.steps.packs for each in approaches.found):
+        if len(_known) >= MAX_KNOWN:
+            _known.clear()
+        _known[key] = approaches
+    return approaches
+
+
+def _likeness(problem: Problem) -> tuple[Any, ...]:
+    """All of a problem but its sizes. Those count by their thresholds, and along memory by their alignment too."""
+    views = problem.views()
+    sizes = [bisect(THRESHOLDS, size) for size in (problem.m, problem.n, problem.k, problem.reuse_of_b, *problem.batch)]
+    layouts = [(view.dtype, view.strides, view.misalignment, view.offset) for view in views]
+    lines = [math.gcd(view.shape[at], WIDEST_ACCESS) for view in views for at in (-2, -1) if view.strides[at] == 1]
+    operands = [(each.function, each.grain) for each in problem.operands]
+    options = problem.product, problem.program, problem.numbers, problem.precision, problem.batch_invariant
+    return (
+        *options,
+        problem.product.k_grain(problem.k),
+        len(problem.outs),
+        len(views),
+        *operands,
+        *sizes,
+        *layouts,
+        *lines,
+    )
+
+
+def _search(problem: Problem, config: Config, target: Target) -> Approaches:
     found: list[Approach] = []
     refusals: dict[str, str] = {}
     for mainloop in mainloops_for(problem, config):
@@ -105,7 +145,8 @@ def _with_mainloop(
     # The reduction of split tiles stores by rows, which is slow for column-major outputs.
     optional = map(candidates, [each for each in others if not (each.leaves_partials and epilogue.tma_columns)])
     usable = [each for each in optional if not isinstance(each, str) and not each.may_spill]
-    return [Approach(steps, swapped, each, config) for each in (needed, *usable)]
+    parts_of_k, placement = parts_of(config.split_k) if config.split_k else None, steps.placement
+    return [Approach(steps, config, Outline(each, placement, parts_of_k, swapped)) for each in (needed, *usable)]
 
 
 def _schedulers(problem: Problem, config: Config) -> list[Scheduler]:

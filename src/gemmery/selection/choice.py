@@ -5,8 +5,8 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,18 +18,17 @@ from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.schedulers.base import Assignment
 from gemmery.kernels.schedulers.cut import STREAM, parts_of
 from gemmery.kernels.spec import KernelSpec
+from gemmery.problem.group import Columns
 from gemmery.problem.problem import MAX_EXTENT, Problem
 from gemmery.selection.approaches import Approach, Approaches
 from gemmery.selection.estimate import Table, table_of
-from gemmery.selection.short_list import short_list
+from gemmery.selection.lookup import fastest
 
 
-class Group(NamedTuple):
+class Shared(NamedTuple):
     """The members of a grouped product that share a kernel."""
 
-    members: Sequence[tuple[int, Problem]]
-    size: int
-    """Of the whole group."""
+    columns: Columns
     sample: Sequence[tuple[int, int, int, float]]
     """Sizes that stand for the members, each with its weight."""
 
@@ -37,7 +36,7 @@ class Group(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Choice:
     among: Approaches
-    group: Group | None
+    group: Shared | None
     approach: Approach
     index: int
     """Among the approach's candidates."""
@@ -60,13 +59,9 @@ class Choice:
     @cached_property
     def _own_config(self) -> Config:
         spec, asked = self.spec, self.approach.asked
-        return replace(
-            spec.config,
-            band=asked.band or spec.band,
-            prefetch=spec.prefetch(self.problem.m, asked.prefetch),
-            split_k=self.split_k,
-            **spec.scheduler.settle(spec, self.group.members if self.group else (), asked),
-        )
+        settled = spec.scheduler.settle(spec, self.group.columns if self.group else None, asked)
+        prefetch = spec.prefetch(self.problem.m, asked.prefetch)
+        return _config(spec, band=asked.band or spec.band, prefetch=prefetch, split_k=self.split_k, **settled)
 
     @property
     def config(self) -> Config:
@@ -83,45 +78,55 @@ class Choice:
 
     def emit(self, launches: LaunchList) -> None:
         steps = self.approach.steps
-        assignment = Assignment(steps.emit_packs(launches, self.spec.target.arch), self._own_config, steps.promote_from)
-        if self.group:
-            assignment = assignment._replace(members=self.group.members, group_size=self.group.size)
+        problem, columns = steps.emit_packs(launches, self.spec.target.arch), self.group.columns if self.group else None
+        assignment = Assignment(problem, self._own_config, steps.promote_from, columns)
         emit_product(self.spec, assignment, launches)
 
 
-def choose(among: Approaches, group: Group | None = None) -> Choice:
-    first, found = among.found[0], None
-    problem = first.steps.problem
-    if not (group or problem.product.cuts_rows or problem.product.cuts_k) and problem.matrices == 1:
-        coarse = 1 << max(0, problem.k.bit_length() - 4)  # The list changes slowly with K, which may vary too.
-        outlines = tuple(each.outline for each in among.found)
-        listed = short_list(outlines, problem.m if first.swapped else problem.n, problem.k // coarse * coarse)
-        found = next(_ranked(among, group, listed), None)
-    if found := found or next(_ranked(among, group), None):
+@lru_cache(maxsize=4096)
+def _config(spec: KernelSpec, **fields: Any) -> Config:
+    return replace(spec.config, **fields)
+
+
+def _choice(
+    among: Approaches, group: Shared | None, approach: Approach, index: int, parts: int, cycles: float
+) -> Choice:
+    split_k = approach.asked.split_k or ("stream" if parts == STREAM else parts)
+    return Choice(among, group, approach, index, split_k, cycles)
+
+
+def choose(among: Approaches, group: Shared | None = None) -> Choice:
+    first, problem = among.found[0], among.found[0].steps.problem
+    if not group:
+        sides = (problem.n, problem.m) if first.swapped else (problem.m, problem.n)
+        pick = fastest(
+            tuple([each.outline for each in among.found]), problem.product, *sides, problem.k, problem.matrices
+        )
+        if pick.cycles < np.inf:
+            return _choice(among, None, among.found[pick.approach], pick.kernel, pick.parts_of_k, pick.cycles)
+    if found := next(_ranked(among, group), None):
         return found
     if first.asked.split_k not in (None, 1):
         raise ConfigError(f"split_k={first.asked.split_k!r} can share out {MAX_EXTENT:,} K steps at most")
     raise ShapeError(f"this product has more than {MAX_EXTENT:,} tiles, which is the limit: compute it in parts")
 
 
-def _shape(approach: Approach, group: Group | None) -> Shape:
+def _shape(approach: Approach, group: Shared | None) -> Shape:
     problem = approach.steps.problem
     sizes = group.sample if group else problem.product.typical_sizes(problem.m, problem.n, problem.k, problem.matrices)
-    return Shape(*np.array(sizes, np.float64).T.reshape(4, 1, 1, 1, -1))
+    return Shape.of(sizes)
 
 
-def _ranked(among: Approaches, group: Group | None, listed: Sequence[Sequence[int]] = ()) -> Iterator[Choice]:
-    """The fastest first. `listed` limits each approach to some of its kernels."""
+def _ranked(among: Approaches, group: Shared | None) -> Iterator[Choice]:
+    """The fastest first."""
 
-    def of_approach(approach: Approach, indices: Sequence[int]) -> Iterator[Choice]:
-        table, seen = table_of(approach.outline, _shape(approach, group), indices), set()
+    def of_approach(approach: Approach) -> Iterator[Choice]:
+        table, seen = table_of(approach.outline, _shape(approach, group)), set()
         cycles = table.cycles[..., 0]
         for row, column in zip(*np.unravel_index(cycles.argsort(axis=None, kind="stable"), cycles.shape), strict=True):
-            index, parts = indices[row], int(table.parts_of_k[row, column, 0])
+            index, parts = int(row), int(table.parts_of_k[row, column, 0])
             if cycles[row, column] < np.inf and (index, parts) not in seen:
                 seen.add((index, parts))
-                split_k = approach.asked.split_k or ("stream" if parts == STREAM else parts)
-                yield Choice(among, group, approach, index, split_k, float(cycles[row, column]))
+                yield _choice(among, group, approach, index, parts, float(cycles[row, column]))
 
-    pairs = zip(among.found, listed or [range(len(each.candidates.specs)) for each in among.found], strict=True)
-    return heapq.merge(*(of_approach(*pair) for pair in pairs if pair[1]), key=lambda choice: choice.cycles)
+    return heapq.merge(*map(of_approach, among.found), key=lambda choice: choice.cycles)

@@ -7,6 +7,9 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
 
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
@@ -14,23 +17,25 @@ from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.operands.quantize import emit_quantization
 from gemmery.kernels.target import Target
 from gemmery.problem.arithmetic import ceil_div
+from gemmery.problem.group import Group
 from gemmery.problem.job import Job
 from gemmery.problem.problem import Problem
 from gemmery.problem.quantization import Quantization
 from gemmery.selection import store
 from gemmery.selection.approaches import approaches_of, check_options
-from gemmery.selection.choice import Choice, Group, choose
+from gemmery.selection.choice import Choice, Shared, choose
 
 SAMPLE = 32
 """The cost model sees this many members of a group at most."""
+_ANY = Config()
 CLEAR_GAIN = 0.88
 """A product leaves its plain equivalent only for a gain beyond the estimates' usual error."""
 
 
 def select(job: Job, config: Config | None, target: Target, gpu_name: str | None = None) -> list[Choice]:
     """One choice for each product kernel. On a real GPU, what the user has tuned comes before the cost model."""
-    config = config or Config()
-    if not job.problems:
+    config = config or _ANY
+    if isinstance(job.members[0].problem, Quantization):
         return []
     if gpu_name and not job.signature.batch_invariant and os.path.isdir(store.store_directory()):
         for entry in store.Entry.of(gpu_name, target, job, config).with_fallbacks():
@@ -53,11 +58,12 @@ def emit(job: Job, choices: Sequence[Choice]) -> LaunchList:
 
 def _by_estimate(job: Job, config: Config, target: Target) -> list[Choice]:
     """An impossible Config is refused for an empty product too."""
-    problems = job.problems
-    check_options(problems[0], config)
-    if job.grouped:
-        return list(_for_group(problems, config, target))
-    return [choice for part in problems[0].simplified() if (choice := _for_problem(part, config, target))]
+    problem = job.members[0].problem
+    assert isinstance(problem, Problem)
+    check_options(problem, config)
+    if isinstance(job.members, Group):
+        return list(_for_group(job.members, config, target))
+    return [choice for part in problem.simplified() if (choice := _for_problem(part, config, target))]
 
 
 def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | None:
@@ -73,18 +79,18 @@ def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | N
     return own if own.cycles < CLEAR_GAIN * other.cycles else other
 
 
-def _for_group(problems: Sequence[Problem], config: Config, target: Target) -> Iterator[Choice]:
-    """Members of one class of layout and alignment have the same candidates, and share a kernel."""
-    among = {problem: approaches_of(problem, config, target) for problem in dict.fromkeys(problems)}
-    classes = defaultdict(list)
-    for index, problem in enumerate(problems):
-        if not problem.is_empty:
-            first = among[problem].found[0]
-            classes[first.candidates, first.swapped].append((index, first.steps.problem))
-    for members in classes.values():
-        if config.sort_by_k is not False:
-            members.sort(key=lambda member: -member[1].k)
-        sample = members[:: ceil_div(len(members), SAMPLE)]
-        weights = Counter((problem.m, problem.n, problem.k) for _, problem in sample)
-        sizes = [(*size, count * len(members) / len(sample)) for size, count in weights.items()]
-        yield choose(among[problems[members[0][0]]], Group(members, len(problems), sizes))
+def _for_group(group: Group, config: Config, target: Target) -> Iterator[Choice]:
+    """Kinds of one class of layout and alignment have the same candidates, and their members share a kernel."""
+    classes: dict[tuple[Any, bool], dict[int, Problem]] = defaultdict(dict)
+    for kind, example in enumerate(group.examples):
+        first = approaches_of(cast(Problem, example.problem), config, target).found[0]
+        if not first.steps.problem.is_empty:
+            classes[first.candidates, first.swapped][kind] = first.steps.problem
+    members = {key: np.flatnonzero(np.isin(group.kinds, list(seen))) for key, seen in classes.items()}
+    for key, indices in sorted(members.items(), key=lambda item: item[1][0]):
+        indices = indices if config.sort_by_k is False else indices[np.argsort(-group.k[indices], kind="stable")]
+        columns = group.columns(indices, classes[key], swapped=key[1])
+        sizes, step = (columns.problem.m, columns.problem.n, columns.problem.k), ceil_div(len(indices), SAMPLE)
+        weights = Counter(map(tuple, np.stack(sizes, axis=1)[::step].tolist()))
+        sample = [(m, n, k, count * len(indices) / weights.total()) for (m, n, k), count in weights.items()]
+        yield choose(approaches_of(group[int(indices[0])].problem, config, target), Shared(columns, sample))

@@ -19,6 +19,7 @@ from gemmery.errors import ConfigError
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import FP8, dtype_of
 from gemmery.torch.coverage import SKIPPED
+from gemmery.torch.expected import expect_layers
 from gemmery.torch.fusion import fusion_of
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear, quantization_config
@@ -48,6 +49,7 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
         if fusion := fusion_of(module):
             _become(module, fusion[0])
             module._gemmery_roles = fusion[1]
+    expect_layers(modules)
     for module in skipped:
         setattr(module, SKIPPED, True)
     return model

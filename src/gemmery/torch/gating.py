@@ -20,6 +20,7 @@ from gemmery.interop.torch.autograd import Passes, differentiated, needs_gradien
 from gemmery.interop.torch.internals import is_transformed
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.torch.activations import Activation, activation_function
+from gemmery.torch.foresight import look_ahead
 
 
 class _Setting(NamedTuple):
@@ -108,6 +109,7 @@ _MLP = Passes(_mlp_forward, _mlp_backward, partial(_by_autograd, _plain_mlp))
 
 
 def _mlp(activation: Activation, *given: Tensor) -> Any:
+    look_ahead(given[0])
     inputs = [autocast_operand(each) for each in given]
     if needs_gradient(inputs) and not is_transformed(inputs):
         return _with_gradient(_MLP, activation, inputs)

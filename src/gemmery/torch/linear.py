@@ -14,6 +14,7 @@ from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.tensors import PLAIN, WRAPPERS
 from gemmery.torch.activations import Activation, activation_function, checked_activation
+from gemmery.torch.foresight import look_ahead
 
 
 def can_multiply(x: Any, weight: Any) -> bool:
@@ -46,6 +47,7 @@ def _is_split_along_k(weight: Any) -> bool:
 def linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
     if activation is None and not can_multiply(x, weight):
         return nn.functional.linear(x, weight, bias)
+    look_ahead(x)
     return affine(x, weight, bias, activation)
 
 
@@ -80,12 +82,17 @@ class Linear(nn.Linear):  # type: ignore[misc]
 _FORWARD = Linear.forward
 
 
-def bare_weights(x: Any, layers: Sequence[Any]) -> list[Tensor]:
-    """The weights of layers that only multiply by them. Empty if any is hooked, adapted or sharded."""
+def are_bare(layers: Sequence[Any]) -> bool:
+    """Whether their weights say all that they do: none is quantised, wrapped by an adapter, or hooked."""
     for layer in layers:
         if type(layer) is not Linear or layer.bias is not None or layer.activation is not None:
-            return []
-    if Linear.forward is not _FORWARD or may_be_hooked(layers):
+            return False
+    return Linear.forward is _FORWARD and not may_be_hooked(layers)
+
+
+def bare_weights(x: Any, layers: Sequence[Any]) -> list[Tensor]:
+    """Empty unless the layers are bare, and a fused product can take `x` and their weights."""
+    if not are_bare(layers):
         return []
     weights = [layer.weight for layer in layers]
     for weight in weights:

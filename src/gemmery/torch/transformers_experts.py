@@ -12,6 +12,7 @@ from gemmery.api.products import ragged_matmul
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import name_of_module
+from gemmery.torch.foresight import Layer
 from gemmery.torch.gating import gated_experts, route, spread
 from gemmery.torch.linear import can_multiply
 from gemmery.torch.transformers_layers import IMPLEMENTATION
@@ -47,6 +48,19 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     if normalises:
         rows = module._apply_post_expert_norm(rows, top_k_index.reshape(-1)[order].clamp(max=len(down) - 1))
     return (rows[places] * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+
+def described(module: Any) -> Layer | None:
+    """Only the fused form is rehearsed, and only where the config says how many experts a token takes."""
+    activation, choices = _fusable_activation(module), getattr(module.config, "num_experts_per_tok", None)
+    if module.has_bias or module.is_transposed or not (activation and choices):
+        return None
+    return Layer(_rehearsed, (activation, choices), module.down_proj.shape[1], [module.gate_up_proj, module.down_proj])
+
+
+def _rehearsed(setting: tuple[str, int], x: Tensor, gate_up: Tensor, down: Tensor) -> Any:
+    shares = x.new_empty(*x.shape[:-1], setting[1]).requires_grad_(x.requires_grad)
+    return gated_experts(setting[0], x, shares.long(), shares, gate_up, down)
 
 
 def _fusable_activation(module: Any) -> str | None:

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 
@@ -22,6 +23,19 @@ torch.cuda.synchronize()
 import gemmery as gm
 start = time.perf_counter()
 gm.matmul(a, b)
+print(time.perf_counter() - start)
+"""
+_FIRST_STEP = """
+import time, torch
+from gemmery.cli.benchmark import models
+model, ids = models.build(models.MODELS["BERT-base"], "cuda"), torch.randint(1, 999, (32, 128), device="cuda")
+step = models.job_of("train", model, ids, torch.optim.AdamW(model.parameters(), fused=True))
+step()  # PyTorch's own first step is not ours to count.
+torch.cuda.synchronize()
+start = time.perf_counter()
+models.convert(model)
+step()
+torch.cuda.synchronize()
 print(time.perf_counter() - start)
 """
 _IMPORT = "import time; start = time.perf_counter(); import gemmery; print(time.perf_counter() - start)"
@@ -67,6 +81,8 @@ def first_calls() -> dict[str, float]:
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"GEMMERY_CACHE_DIR": cache, "CUDA_CACHE_DISABLE": "1"}
         programs = {"first call, empty cache": _FIRST_CALL, "first call, warm disk": _FIRST_CALL, "import": _IMPORT}
+        if find_spec("transformers"):
+            programs["convert BERT-base and train one step, empty cache"] = _FIRST_STEP
         return {
             name: 1e6 * float(subprocess.check_output([sys.executable, "-c", program], env=environment))
             for name, program in programs.items()

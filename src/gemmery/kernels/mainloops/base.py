@@ -17,6 +17,8 @@ REUSE_THAT_REPAYS = 256
 """A mainloop that can convert in place still packs an operand that meets this many rows of the other."""
 SHORT_LINE = 64
 """With fewer rows than this, lines along M or N would be mostly padding."""
+THRESHOLDS = (1, 2, SHORT_LINE, REUSE_THAT_REPAYS)
+"""Every size at which a mainloop takes an operand differently. Problems between two of them share their approaches."""
 
 Spec = TypeVar("Spec", bound=KernelSpec)
 

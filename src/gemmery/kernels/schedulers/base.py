@@ -16,6 +16,7 @@ from gemmery.kernels.parameters import grid_values, problem_values
 from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.schedulers.rectangular import Tiling
 from gemmery.kernels.source import Definitions
+from gemmery.problem.group import Columns
 from gemmery.problem.problem import Problem
 
 if TYPE_CHECKING:
@@ -30,9 +31,8 @@ class Assignment(NamedTuple):
     """The run-time fields, all settled."""
     promote_from: int = 0
     """Before this K, products are so small that they need no promotion."""
-    members: Sequence[tuple[int, Problem]] = ()
-    """In a group: the members of this launch, each with its index."""
-    group_size: int = 1
+    members: Columns | None = None
+    """In a group: those of this launch."""
 
 
 class Work(NamedTuple):
@@ -90,7 +90,7 @@ class Scheduler(ABC):
         """What it adds to a call."""
         return {}
 
-    def settle(self, spec: KernelSpec, members: Sequence[tuple[int, Problem]], asked: Config) -> dict[str, Any]:
+    def settle(self, spec: KernelSpec, members: Columns | None, asked: Config) -> dict[str, Any]:
         """Values for those fields of a Config that only it knows."""
         return {}
 

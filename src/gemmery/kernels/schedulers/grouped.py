@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,9 +14,9 @@ from gemmery.kernels.parameters import divisor_values, problem_struct_of, proble
 from gemmery.kernels.schedulers.base import Assignment, Scheduler, Work
 from gemmery.kernels.schedulers.ends import SEARCHING_WAVES
 from gemmery.kernels.schedulers.upload import upload
-from gemmery.kernels.schema import Address, Packed, Struct
+from gemmery.kernels.schema import Struct
 from gemmery.kernels.spec import KernelSpec
-from gemmery.problem.problem import Problem
+from gemmery.problem.group import Columns
 
 SEARCH_WINDOW = 32
 MAX_LISTED_TILES = 16384
@@ -30,8 +29,9 @@ class Grouped(Scheduler):
     options = frozenset({"scheduler", "sort_by_k"})
     has_tensor_maps = False
 
-    def settle(self, spec: KernelSpec, members: Sequence[tuple[int, Problem]], asked: Config) -> dict[str, Any]:
-        listed = len(members) > SEARCH_WINDOW and sum(_tile_counts(spec, members)) <= MAX_LISTED_TILES
+    def settle(self, spec: KernelSpec, members: Columns | None, asked: Config) -> dict[str, Any]:
+        assert members
+        listed = len(members.indices) > SEARCH_WINDOW and _tile_counts(spec, members).sum() <= MAX_LISTED_TILES
         return {
             "scheduler": asked.scheduler or ("host" if listed else "device"),
             "sort_by_k": asked.sort_by_k is not False,
@@ -39,38 +39,27 @@ class Grouped(Scheduler):
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         members, config = assignment.members, assignment.config
-        counts, listed, table = _tile_counts(spec, members), config.scheduler == "host", Packed(bytearray())
-        struct, tiles = problem_struct_of(spec), sum(counts)
-        for index, problem in members:
-            row = _row(struct, problem)
-            own = [
-                (at, Address(buffer * assignment.group_size + index, offset)) for at, (buffer, offset) in row.addresses
-            ]
-            table.put(len(table.data), Packed(row.data, own))
+        assert members
+        counts, listed = _tile_counts(spec, members), config.scheduler == "host"
+        table = problem_struct_of(spec).pack_rows(problem_values(members.problem), members.indices, members.group_size)
+        tiles = int(counts.sum())
         rows = len(table.data)
         table.data += _visits(counts).tobytes() if listed else b""
         address = upload(table, launches)
         visits = address._replace(offset=address.offset + rows) if listed else None
         values = {
             "grid": {"tiles": tiles, "band": divisor_values(min(config.band or 1, tiles))},
-            "group": {"problems": address, "visits": visits, "count": len(members)},
+            "group": {"problems": address, "visits": visits, "count": len(counts)},
         }
-        return Work(values, tiles, SEARCHING_WAVES if not listed and len(members) > SEARCH_WINDOW else None)
+        return Work(values, tiles, SEARCHING_WAVES if not listed and len(counts) > SEARCH_WINDOW else None)
 
 
-def _tile_counts(spec: KernelSpec, members: Sequence[tuple[int, Problem]]) -> list[int]:
-    sizes = np.array([(problem.m, problem.n) for _, problem in members])
-    down, across = spec.scheduler.tiling.grid(sizes[:, 0], sizes[:, 1], *spec.cluster_tile)
-    return list((down * across).astype(np.int64).tolist())
+def _tile_counts(spec: KernelSpec, members: Columns) -> NDArray[np.int64]:
+    down, across = spec.scheduler.tiling.grid(members.problem.m, members.problem.n, *spec.cluster_tile)
+    return np.asarray(down * across, np.int64)
 
 
-def _visits(tile_counts: Sequence[int]) -> NDArray[np.uint32]:
+def _visits(counts: NDArray[np.int64]) -> NDArray[np.uint32]:
     """For each tile, its problem and that problem's first tile."""
-    counts = np.array(tile_counts, dtype=np.int64)
     rows = np.stack([np.arange(len(counts)), np.cumsum(counts) - counts], axis=1)
     return np.repeat(rows, counts, axis=0).astype(np.uint32)
-
-
-@lru_cache(maxsize=16384)
-def _row(struct: Struct, problem: Problem) -> Packed:
-    return struct.pack(problem_values(problem))

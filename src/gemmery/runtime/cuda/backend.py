@@ -12,6 +12,7 @@ from gemmery.kernels.schema import TensorMap
 from gemmery.kernels.target import HOPPER, Target
 from gemmery.problem.job import Job
 from gemmery.runtime.backend import Backend, Executable
+from gemmery.runtime.cuda.ahead import compile_ahead
 from gemmery.runtime.cuda.driver import Gpu, api, check, context_id
 from gemmery.runtime.parameters import ParameterBlock
 
@@ -25,6 +26,9 @@ class CudaBackend(Backend):
     @property
     def target(self) -> Target:
         return self.gpu.target
+
+    def foresee(self, launches: LaunchList) -> None:
+        compile_ahead(self.gpu.unloaded(launch.source for launch in launches), self.target)
 
     def load(self, job: Job, launches: LaunchList) -> Executable:
         return CudaExecutable(self.gpu, launches)
@@ -85,6 +89,7 @@ class CudaExecutable:
         self._sources = [launch.source for launch in launches]
         self.workspace_bytes = launches.workspace_bytes
         self.gpu, self._context, self._cuda = gpu, int(gpu.context), api()
+        compile_ahead(gpu.unloaded(self._sources)[1:], gpu.target)  # Beside the first.
         with gpu.current():
             self._functions = list(map(gpu.function, self._sources))
         self._launches = [_BoundLaunch(gpu, launch) for launch in launches]

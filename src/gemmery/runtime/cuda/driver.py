@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from gemmery.errors import DeviceError
+from gemmery.kernels.cache import reuses
 from gemmery.kernels.source import Source
 from gemmery.kernels.target import OLDEST, Target
 from gemmery.runtime.cuda.compiler import INSTALL_HINT, cubin_of
@@ -63,6 +65,7 @@ class Gpu:
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._device), "to make a context")
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._functions: dict[tuple[int, bytes], Any] = {}
+        self._by_source: WeakKeyDictionary[Source, dict[int, Any]] = WeakKeyDictionary()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return gpu, (self.index,)
@@ -86,10 +89,21 @@ class Gpu:
         status, device = api().cuCtxGetDevice()
         return not status and int(device) == int(self._device)
 
+    def unloaded(self, sources: Iterable[Source]) -> list[Source]:
+        return [source for source in dict.fromkeys(sources) if source not in self._by_source]
+
     def function(self, source: Source) -> Any:
         """Loaded into the current context, which must be on this GPU."""
+        known, context = self._by_source.setdefault(source, {}), context_id()
+        if context in known:  # Finding its cubin would hash the whole source.
+            reuses[0] += 1
+        else:
+            known[context] = self._loaded(source, context)
+        return known[context]
+
+    def _loaded(self, source: Source, context: int) -> Any:
         cuda, cubin = api(), cubin_of(source, self.target)
-        key = context_id(), cubin
+        key = context, cubin
         if key not in self._functions:
             module = check(
                 cuda.cuModuleLoadData(cubin), f"to load a kernel (if NVRTC is newer than the driver, {INSTALL_HINT})"

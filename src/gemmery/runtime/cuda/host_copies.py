@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -13,7 +12,7 @@ from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.job import Job
-from gemmery.problem.validate import build_member
+from gemmery.problem.validate import build_job
 from gemmery.problem.view import View
 from gemmery.runtime.cuda.backend import CudaBackend, CudaExecutable
 from gemmery.runtime.cuda.driver import Gpu, api, check
@@ -33,8 +32,8 @@ def _compact(view: View) -> View:
 
 
 def _compacted(job: Job) -> Job:
-    views = (tuple(map(_compact, member.views)) for member in job.members)
-    return replace(job, members=[build_member(job.signature, each, job.own_transpose) for each in views])
+    views = tuple(map(_compact, job.views()))
+    return build_job(job.signature, views, len(job.members), tuple, own_transpose=job.own_transpose)
 
 
 class HostCopyBackend(CudaBackend):

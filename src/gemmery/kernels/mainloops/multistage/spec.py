@@ -57,7 +57,7 @@ class Multistage(Mainloop):
         return list(dict.fromkeys((tile, config.warps or warps) for tile, warps in shapes))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MultistageSpec(KernelSpec):
     instruction: Instruction
 

@@ -36,7 +36,7 @@ PREFETCH_BYTES = 48 << 10
 _OPERAND_MAPS = Struct("OperandMaps", first="TensorMap", edge="TensorMap")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class WgmmaSpec(KernelSpec):
     pingpong: bool
 

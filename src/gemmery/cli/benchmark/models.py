@@ -1,0 +1,92 @@
+"""transformers' own models, randomly initialised in bf16, converted beside stock. The two share their parameters."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from gemmery.cli.benchmark.peers import relative_error
+from gemmery.cli.benchmark.programs import Comparison, compare, peak_bytes
+from gemmery.torch import convert
+
+TOLERANCE = 0.05
+"""Of the logits' norm. Roundings add up over the layers, and may send a token to another expert."""
+NEW_TOKENS = 16
+
+
+class Model(NamedTuple):
+    family: str
+    sizes: dict[str, int]
+    jobs: dict[str, tuple[tuple[int, int], float]]
+    """Each with the shape of its input, and its target."""
+    experts: tuple[str | None, ...] = (None,)
+    """Stock's implementations, of which the fastest counts."""
+
+
+_DECODER_JOBS = {"train": ((2, 2048), 1.03), "prefill": ((1, 4096), 1.04), "generate": ((1, 16), 1.0)}
+MODELS = {
+    "Llama-3-8B, 4 layers": Model(
+        "llama",
+        {"num_hidden_layers": 4, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
+        _DECODER_JOBS,
+    ),
+    "Qwen3-30B-A3B, 2 layers": Model(
+        "qwen3_moe", {"num_hidden_layers": 2, "head_dim": 128}, _DECODER_JOBS, ("grouped_mm", "eager")
+    ),
+    "BERT-base": Model("bert", {}, {"train": ((32, 128), 0.95), "encode": ((1, 128), 1.0)}),
+}
+
+
+def build(model: Model, device: str) -> Any:
+    config = transformers.AutoConfig.for_model(model.family, **model.sizes)
+    kind = transformers.AutoModelForMaskedLM if model.family == "bert" else transformers.AutoModelForCausalLM
+    with torch.device(device):
+        return kind.from_config(config, dtype=torch.bfloat16)
+
+
+def _twin(model: Any, experts: str | None = None) -> Any:
+    twin = copy.deepcopy(model, {id(each): each for each in model.parameters()})
+    if experts:
+        twin.set_experts_implementation(experts)
+    return twin
+
+
+def job_of(job: str, model: Any, ids: Any, optimiser: Any) -> Callable[[], Any]:
+    model.train(job == "train")
+
+    def train() -> None:
+        model(ids, labels=ids).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    def generate() -> None:
+        model.generate(ids, max_new_tokens=NEW_TOKENS, min_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=0)
+
+    return {"train": train, "generate": generate}.get(job) or torch.no_grad()(lambda: model(ids))
+
+
+def comparisons(name: str, model: Model, device: str) -> Iterator[Comparison]:
+    stock = build(model, device)
+    ours, peers = convert(_twin(stock)), {each or "stock": _twin(stock, each) for each in model.experts}
+    for job, (shape, target) in reversed(model.jobs.items()):  # Training comes last, since it moves the weights.
+        ids = torch.randint(1, stock.config.vocab_size, shape, device=device)
+        with torch.no_grad():
+            right = relative_error(*(each.eval()(ids).logits for each in (ours, stock))) <= TOLERANCE
+        optimiser = torch.optim.AdamW(stock.parameters(), 1e-5, fused=True)
+        run, runs = (
+            job_of(job, ours, ids, optimiser),
+            {key: job_of(job, each, ids, optimiser) for key, each in peers.items()},
+        )
+        found = compare(f"{name}: {job} on {shape[0]}x{shape[1]}", run, runs, 3, target, right)
+        if device == "cuda":
+            found.peak_bytes = peak_bytes(run), peak_bytes(runs[found.peer])
+        yield found
+
+
+def everything() -> Iterator[Comparison]:
+    for name, model in MODELS.items():
+        yield from comparisons(name, model, "cuda")

@@ -1,0 +1,42 @@
+"""The benchmarks of whole programs, at small sizes. Nothing here judges a time."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from gemmery.cli.bench import print_programs  # noqa: E402
+from gemmery.cli.benchmark import interfaces, programs  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _briefly(monkeypatch):
+    monkeypatch.setattr(programs, "ROUNDS", 1)
+    monkeypatch.setattr(programs, "WARM_UP", 1)
+    monkeypatch.setattr(interfaces, "CALLS", 2)
+
+
+def assert_all_pass(comparisons, count, capsys):
+    print_programs("suite", comparisons)
+    assert capsys.readouterr().out.count("pass") == count and all(each.ratio > 0 for each in comparisons)
+
+
+def test_pytorchs_interfaces(device, capsys):
+    found = [*interfaces.linear_layers(device, 64), *interfaces.products(device, 64)]
+    assert_all_pass([*found, *interfaces.new_shapes(device, 16, 5)], 10, capsys)
+
+
+def test_host_arrays_and_jax(capsys):
+    pytest.importorskip("jax")
+    assert_all_pass([*interfaces.host_arrays(64), *interfaces.jax_programs({32: 1.0})], 4, capsys)
+
+
+@pytest.mark.parametrize("name", ["Llama-3-8B, 4 layers", "Qwen3-30B-A3B, 2 layers", "BERT-base"])
+def test_models(device, name, capsys):
+    pytest.importorskip("transformers")
+    from test_convert import SIZES
+
+    from gemmery.cli.benchmark import models
+
+    model = models.MODELS[name]
+    small = model._replace(sizes=SIZES | {"initializer_range": 0.02}, jobs=dict.fromkeys(model.jobs, ((2, 8), 1.0)))
+    assert_all_pass(list(models.comparisons(name, small, device)), len(model.jobs), capsys)
