@@ -248,7 +248,8 @@ def test_alpha_and_beta_may_be_arrays_without_axes(backend, rng, beta):
 def test_small_bare_products_on_the_host_keep_every_rule():
     huge, x = np.full((3, 3), 1e30, np.float32), np.random.default_rng(0).random((70, 300))[::-1, ::2]
     assert np.isinf(gm.matmul(huge, huge)).all() and np.isinf(gm.grouped_matmul([huge], [huge])[0]).all()
-    assert np.array_equal(gram := gm.matmul(x, x.T), gram.T)
+    gram = gm.matmul(x, x.T)
+    assert np.array_equal(gram, gram.T)
     assert gm.matmul(np.asfortranarray(huge), np.asfortranarray(huge)).flags.c_contiguous
     for b, error in ((huge[:2], gm.ShapeError), (np.float64(huge), gm.DTypeError)):
         for call in (lambda b=b: gm.matmul(huge, b), lambda b=b: gm.grouped_matmul([huge] * 2, [huge, b])):

@@ -172,6 +172,17 @@ def test_what_depends_on_addresses_is_checked_on_every_call(a):
         assert torch.equal(gm.matmul(a, b, out=b[:] if not is_in_place else c), a @ a)
 
 
+@pytest.mark.parametrize("kind", ["plan", "layer"])
+def test_dynamo_stays_out_of_what_runs_eagerly_under_it(a, kind):
+    """It compiles the callees of a function that it has given up on."""
+    layer = Linear(32, 32, False, a.device).requires_grad_(False)
+    layer.weight.data, plan = a.T, gm.plan(gm.matmul, a, a)
+    skipped = torch.compiler.disable({"plan": lambda x: plan(x, a), "layer": layer.forward}[kind], recursive=False)
+    compiled = torch.compile(lambda x: skipped(x + 1) + 1, backend="eager")
+    for x in [a.clone() + index for index in range(2 * ROUNDS)]:
+        assert torch.equal(compiled(x), (x + 1) @ a + 1)
+
+
 def test_wrong_ends_on_the_host_are_still_refused():
     a, b = torch.ones(4, 8), torch.ones(2, 8, 8)
     for _ in range(ROUNDS):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ MAX_ARRAYS = 16384
 """Calls are forgotten, the oldest first, once they describe more arrays than this."""
 MAX_KEYS, MAX_LAYOUTS = 4096, 8
 """Of shortcuts, and of those under one key."""
+MISSES_THAT_EVICT = 32
 
 Shortcut = Callable[[Sequence[Any]], Any]
 """From arrays to the result of some work on them, or to None for arrays that are unlike its own."""
@@ -22,7 +24,7 @@ class Memo(dict[Request, Launcher]):
     def __init__(self) -> None:
         self._arrays, self._lock = 0, threading.Lock()
         self.shortcuts: dict[Any, tuple[Shortcut, ...]] = {}
-        self._seen: set[Any] = set()
+        self._misses: Counter[int] = Counter()
 
     def remember(self, launcher: Launcher) -> None:
         arrays = len(launcher.request.layouts)
@@ -33,19 +35,20 @@ class Memo(dict[Request, Launcher]):
             if self.setdefault(launcher.request, launcher) is launcher:
                 self._arrays += arrays
 
-    def saw(self, key: Any) -> None:
-        if len(self._seen) >= MAX_KEYS:
-            self._seen.clear()
-        self._seen.add(key)
+    def missed(self, key: Any) -> None:
+        if len(self._misses) >= MAX_KEYS:
+            self._misses.clear()
+        self._misses[hash(key)] += 1
 
     def wants_shortcut(self, key: Any) -> bool:
         """Only for work that has come before, since making one costs more than a call."""
-        return key in self._seen and len(self.shortcuts.get(key, ())) < MAX_LAYOUTS
+        is_full = len(self.shortcuts.get(key, ())) == MAX_LAYOUTS
+        return self._misses[hash(key)] >= (MISSES_THAT_EVICT if is_full else 1)
 
     def add_shortcut(self, key: Any, shortcut: Shortcut) -> None:
         with self._lock:
-            self._seen.discard(key)
-            self.shortcuts[key] = shortcut, *self.shortcuts.pop(key, ())
+            self._misses.pop(hash(key), None)
+            self.shortcuts[key] = shortcut, *self.shortcuts.pop(key, ())[: MAX_LAYOUTS - 1]
             if len(self.shortcuts) > MAX_KEYS:
                 del self.shortcuts[next(iter(self.shortcuts))]
 

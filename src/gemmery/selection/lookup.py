@@ -11,6 +11,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gemmery.kernels.cost import Shape
 from gemmery.problem.arithmetic import round_up
@@ -35,6 +36,10 @@ class Pick(NamedTuple):
     """Infinite where no kernel is allowed."""
 
 
+Picks = NDArray[np.float64]
+"""The fields of a Pick, in a row for each size."""
+
+
 def _step(size: int, bits: int) -> int:
     return 1 << max(0, size.bit_length() - bits)
 
@@ -46,16 +51,19 @@ def _rounded(size: int) -> int:
 def fastest(outlines: tuple[Outline, ...], product: Product, m: int, n: int, k: int, matrices: int) -> Pick:
     """The sizes are in the caller's orientation."""
     if product.cuts_rows:
-        return _of_all(outlines, product, _rounded(m), n, k, matrices)
-    if product.cuts_k or matrices > 1:
-        return _of_all(outlines, product, m, n, _rounded(k), matrices)
-    step = 1 if m <= ROWS else max(M_STEP, _step(m, M_BITS))
-    coarse, (block, row) = _step(k, 4), divmod((m - 1) // step, ROWS)  # The short list changes slowly with K.
-    return _of_listed(outlines, step, block, n, _rounded(k), k // coarse * coarse)[row]
+        row = _of_all(outlines, product, _rounded(m), n, k, matrices)[0]
+    elif product.cuts_k or matrices > 1:
+        row = _of_all(outlines, product, m, n, _rounded(k), matrices)[0]
+    else:
+        step = 1 if m <= ROWS else max(M_STEP, _step(m, M_BITS))
+        coarse, (block, index) = _step(k, 4), divmod((m - 1) // step, ROWS)  # The short list changes slowly with K.
+        row = _of_listed(outlines, step, block, n, _rounded(k), k // coarse * coarse)[index]
+    approach, kernel, parts_of_k, cycles = row.tolist()
+    return Pick(int(approach), int(kernel), int(parts_of_k), cycles)
 
 
 @lru_cache(maxsize=4096)
-def _of_listed(outlines: tuple[Outline, ...], step: int, block: int, n: int, k: int, listed_for: int) -> list[Pick]:
+def _of_listed(outlines: tuple[Outline, ...], step: int, block: int, n: int, k: int, listed_for: int) -> Picks:
     rows, one = step * (block * ROWS + np.arange(1.0, ROWS + 1)).reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
 
     def shape(outline: Outline) -> Shape:
@@ -66,17 +74,15 @@ def _of_listed(outlines: tuple[Outline, ...], step: int, block: int, n: int, k: 
 
 
 @lru_cache(maxsize=16384)
-def _of_all(outlines: tuple[Outline, ...], product: Product, m: int, n: int, k: int, matrices: int) -> Pick:
+def _of_all(outlines: tuple[Outline, ...], product: Product, m: int, n: int, k: int, matrices: int) -> Picks:
     def shape(outline: Outline) -> Shape:
         return Shape.of(product.typical_sizes(*((n, m) if outline.swapped else (m, n)), k, matrices))
 
-    return _picks(outlines, [range(len(each.candidates.specs)) for each in outlines], shape)[0]
+    return _picks(outlines, [range(len(each.candidates.specs)) for each in outlines], shape)
 
 
-def _picks(
-    outlines: Sequence[Outline], listed: Sequence[Sequence[int]], shape: Callable[[Outline], Shape]
-) -> list[Pick]:
-    """For each size. Of equal estimates, the first wins."""
+def _picks(outlines: Sequence[Outline], listed: Sequence[Sequence[int]], shape: Callable[[Outline], Shape]) -> Picks:
+    """Of equal estimates, the first wins."""
     found = []
     for number, (outline, kernels) in enumerate(zip(outlines, listed, strict=True)):
         if kernels:
@@ -84,7 +90,7 @@ def _picks(
             _, cuts, sizes = table.cycles.shape
             kernel, cut = np.divmod(table.cycles.reshape(-1, sizes).argmin(axis=0), cuts)
             at = kernel, cut, np.arange(sizes)
-            parts = np.broadcast_to(table.parts_of_k, table.cycles.shape)[at].astype(np.int64)
-            columns = [number] * sizes, np.array(kernels)[kernel].tolist(), parts.tolist(), table.cycles[at].tolist()
-            found.append(map(Pick, *columns))
-    return [min(rivals, key=lambda pick: pick.cycles) for rivals in zip(*found, strict=True)]
+            parts = np.broadcast_to(table.parts_of_k, table.cycles.shape)[at]
+            found.append(np.column_stack([[number] * sizes, np.array(kernels)[kernel], parts, table.cycles[at]]))
+    rivals = np.stack(found)
+    return np.asarray(rivals[rivals[..., -1].argmin(axis=0), np.arange(rivals.shape[1])])

@@ -118,8 +118,10 @@ def fusion_of(module: nn.Module) -> tuple[type, Roles] | None:
     layers = [child for child in module.children() if type(child) is Linear]
     if not 2 <= len(layers) <= 3 or is_fused(module) or any(layer.bias is not None for layer in layers):
         return None
+    own: Any = type(module)
+    if own.__reduce__ is not object.__reduce__:  # It is pickled in a way of its own.
+        return None
     roles = _roles_of(module)
     if roles is None or len({getattr(module, name).weight.shape for name in roles.layers[:-1]}) > 1:
         return None
-    own: Any = type(module)
     return _fused_class(own, own.forward), roles

@@ -54,5 +54,7 @@ class PyTorch(Framework):
         return planned_shortcut(call, launcher)
 
 
+for _function in (pipeline.look_up, pipeline.launch):  # Plans call them directly.
+    internals.never_compiled(_function)
 REGISTERED[__name__] = PyTorch()
 BARE_PRODUCTS.update(dict.fromkeys(PLAIN, partial(repeated, _bare_product, None)))

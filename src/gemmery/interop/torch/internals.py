@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch.autograd import forward_ad
 
 from gemmery.errors import DeviceError
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 OLDEST = "2.9"
 if torch.__version__ < f"{OLDEST}.0a0":
     raise DeviceError(f"gemmery needs PyTorch {OLDEST} or later, and this is {torch.__version__}: upgrade it")
@@ -91,6 +92,18 @@ def is_unwatched(tensors: Sequence[Any]) -> bool:
     if is_traced() or is_transformed(tensors):
         return False
     return all(each.layout == torch.strided and not (each.is_meta or each.is_nested) for each in tensors)
+
+
+def never_compiled(function: Function) -> Function:
+    """After a graph break, Dynamo compiles each function that is called. This keeps it out of one and its callees.
+
+    torch.compiler.disable would import Dynamo, cost every call, and stop Dynamo from inlining the function.
+    """
+    frames = _private("_C._dynamo.eval_frame", None)
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
 
 
 def bare_apply(function: Any) -> Callable[..., Any]:

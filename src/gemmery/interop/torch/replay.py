@@ -29,6 +29,7 @@ _DESCRIBING = frozenset(("__get__", "__len__", "dim", "size", "stride", "numel",
 """Their answers are fixed by a tensor's guard."""
 
 
+@internals.never_compiled
 def repeated(function: Callable[..., Any], setting: Any, *tensors: Any) -> Any:
     """function(setting, *tensors), which is not None. The setting is kept as a key, so it must hold no tensor."""
     first, last = tensors[0], tensors[-1]
@@ -43,7 +44,7 @@ def repeated(function: Callable[..., Any], setting: Any, *tensors: Any) -> Any:
         return repeated(_with_repeats, (function, setting, places), *distinct.values())
     if not (MEMO.wants_shortcut(key) and not RECORDING and (alike := _guard_of(tensors))):
         result = function(setting, *tensors)
-        MEMO.saw(key)
+        MEMO.missed(key)
         return result
     RECORDING[get_ident()] = recorder = _Recorder(Script(tensors, alike))
     try:
@@ -83,6 +84,7 @@ def _guard_of(tensors: Sequence[Any]) -> Callable[..., bool] | None:
     return internals.tensor_guard(tensors)
 
 
+@internals.never_compiled
 def launch(call: Call) -> list[Any]:
     """Runs a call that PyTorch need not see."""
     recorder = RECORDING.get(get_ident()) if RECORDING else None

@@ -121,7 +121,7 @@ class Script:
         for line, defined in reversed(self._lines):
             if not defined or any(re.search(rf"\b{name}\b", later) for name in defined for later in lines):
                 lines.append(line)
-        return _maker(tuple(reversed(lines)), len(self._constants))(*self._constants)
+        return internals.never_compiled(_maker(tuple(reversed(lines)), len(self._constants))(*self._constants))
 
     def _add(self, line: str, only_defines: Sequence[str] = ()) -> None:
         self._lines.append((line, list(only_defines)))
