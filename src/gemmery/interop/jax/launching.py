@@ -109,4 +109,6 @@ class Launching(NamedTuple):
             found.run(addresses, numbers, 0 if kind == _DLPACK_CPU else context.stream)
 
         workspace = jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)
-        return list(self.calling_back(callback, [*results_of(first.job), workspace])(*call.inputs)[:-1])
+        # JAX 0.11 crashes where an empty array comes to a callback from another shard_map.
+        inputs = [each if each.size else np.zeros(each.shape, each.dtype) for each in call.inputs]
+        return list(self.calling_back(callback, [*results_of(first.job), workspace])(*inputs)[:-1])

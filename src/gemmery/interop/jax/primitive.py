@@ -36,6 +36,7 @@ _CONVENTIONS: dict[str, Any] = {
 }
 """Where jnp.abs and jnp.clip have other derivatives at their kinks than PyTorch's."""
 
+_WHILE_TRACING = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 _product, _tangent = Primitive("gemmery_product"), Primitive("gemmery_tangent")
 _product.multiple_results = _tangent.multiple_results = True
 
@@ -100,7 +101,7 @@ def _compiled(work: _Work) -> Any:
             return sharding.run_explicit(work.call.on(arrays), work.host, work.run)
         return _product.bind(*_varying_alike(arrays), work=work)
 
-    return jax.jit(product, inline=True)
+    return jax.jit(product, inline=_WHILE_TRACING)
 
 
 def _varying_alike(arrays: Sequence[Any]) -> list[Any]:
