@@ -1,3 +1,8 @@
-"""Importing this lets transformers' mixtures of experts take `experts_implementation="gemmery"`."""
+"""Importing this registers `experts_implementation="gemmery"` with transformers."""
 
-import gemmery.torch.transformers_experts  # noqa: F401
+from importlib import import_module
+from importlib.util import find_spec
+
+if not find_spec("transformers.integrations.moe"):
+    raise ImportError("gemmery.transformers needs transformers 5 or later: upgrade it, or use gemmery.torch.convert")
+import_module("gemmery.torch.transformers_experts")

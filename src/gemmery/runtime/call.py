@@ -36,9 +36,9 @@ class Call(NamedTuple):
     several: bool
     """Whether each result is a tuple."""
 
-    @property
-    def results(self) -> int:
-        return self.members * len(self.signature.out_dtypes)
+
+def result_count(call: Call) -> int:
+    return call.members * len(call.signature.out_dtypes)
 
 
 class FrozenCall(NamedTuple):

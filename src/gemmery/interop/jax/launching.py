@@ -110,5 +110,5 @@ class Launching(NamedTuple):
 
         workspace = jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)
         # JAX 0.11 crashes where an empty array comes to a callback from another shard_map.
-        inputs = [each if each.size else np.zeros(each.shape, each.dtype) for each in call.inputs]
+        inputs = [each if each.size else jax.numpy.zeros(each.shape, each.dtype) for each in call.inputs]
         return list(self.calling_back(callback, [*results_of(first.job), workspace])(*inputs)[:-1])

@@ -27,7 +27,7 @@ from gemmery.interop.jax import sharding
 from gemmery.interop.jax.launching import job_of, results_of
 from gemmery.interop.jax.lowering import lower
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, FrozenCall
+from gemmery.runtime.call import Call, FrozenCall, result_count
 
 _CONVENTIONS: dict[str, Any] = {
     ABSOLUTE: lambda x: 1 - 2 * (x < 0),
@@ -146,7 +146,7 @@ def _batch(given: Sequence[Any], axes: Sequence[int | None], *, work: _Work) -> 
 def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, work: _Work) -> tuple[list[Any], list[Any]]:
     call, needed = work.call.on(inputs), tuple(type(each) is not ad.Zero for each in tangents)
     found = work.run(gradients.saving(call, gradients.Tape(work.rules, needed)))
-    results, saved = found[: call.results], found[call.results :]
+    results, saved = found[: result_count(call)], found[result_count(call) :]
     given = _varying_alike([*inputs, *saved, *itertools.compress(tangents, needed)])
     return results, _tangent.bind(*given, work=work, needed=needed)
 

@@ -20,7 +20,7 @@ from gemmery.interop.sharding import Axis, K, axes_of, is_shardable
 from gemmery.problem.dtypes import FLOATS, FP8, I8, accumulator_type, dtype_of
 from gemmery.problem.signature import BETA
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, Options, bind_matmul
+from gemmery.runtime.call import Call, Options, bind_matmul, result_count
 
 Run = Callable[[Call, Sequence[bool]], list[Any]]
 """Takes a call on one device's pieces, and says which of them are transposed."""
@@ -152,7 +152,7 @@ def run_partitioned(call: Call, transposed: Sequence[bool], ks: int, launching: 
         return [NamedSharding(mesh, _spec(_split(arrays, axes), of_results))] * len(results)
 
     function = custom_partitioning(lambda *arrays: launching.run(on(arrays), transposed))
-    rule = _rule([*axes, *[of_results] * call.results], len(axes))
+    rule = _rule([*axes, *[of_results] * result_count(call)], len(axes))
     function.def_partition(partition, infer_sharding_from_operands=infer, sharding_rule=rule)
     return list(function(*inputs))
 

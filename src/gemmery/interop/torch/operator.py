@@ -19,7 +19,7 @@ from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.product_passes import Library, launch_apart
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.signature import QUANTIZE, Places, changed
-from gemmery.runtime.call import Call
+from gemmery.runtime.call import Call, result_count
 
 
 def _call(inputs: Sequence[Tensor], numbers: Sequence[float], description: str) -> tuple[Call, gradients.Tape | None]:
@@ -46,7 +46,7 @@ def _fake_product(inputs: list[Tensor], numbers: list[float], description: str) 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     tensors, ctx.numbers, ctx.description = inputs
     call, _ = _call(tensors, ctx.numbers, ctx.description)
-    ctx.inputs, ctx.results = len(tensors), call.results
+    ctx.inputs, ctx.results = len(tensors), result_count(call)
     ctx.needed = [tensor.requires_grad for tensor in tensors]
     ctx.mark_non_differentiable(*output[ctx.results :])
     ctx.set_materialize_grads(False)
@@ -85,7 +85,7 @@ for _mode in internals.active_modes():
 def run(call: Call, tape: gradients.Tape | None) -> list[Any]:
     if call.outs is not None:
         return _copy_into(call.outs, call)
-    return list(product(call.inputs, call.numbers, encode(call, tape)))[: call.results]
+    return list(product(call.inputs, call.numbers, encode(call, tape)))[: result_count(call)]
 
 
 def _copy_into(outs: list[Tensor], call: Call) -> list[Tensor]:

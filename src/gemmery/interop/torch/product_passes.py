@@ -14,7 +14,7 @@ from gemmery.interop.torch.autograd import Passes, differentiated
 from gemmery.interop.torch.description import empty_results
 from gemmery.interop.torch.replay import launch
 from gemmery.problem.signature import GROUPED
-from gemmery.runtime.call import Call, FrozenCall
+from gemmery.runtime.call import Call, FrozenCall, result_count
 
 Run = Callable[[Call], list[Any]]
 """Runs a call in the way that PyTorch's present state needs, but with no autocast."""
@@ -61,13 +61,13 @@ def _forward(setting: _Setting, *inputs: Tensor) -> tuple[tuple[Tensor, ...], li
     found = launch_apart(gradients.saving(call, setting.tape))
     if not gradients.reads_a(call, setting.tape):  # So a frozen layer holds no activation, as in PyTorch.
         kept[: call.members] = [a.new_empty_strided(a.shape, [0] * a.dim()) for a in inputs[: call.members]]
-    return tuple(found[: call.results]), kept + found[call.results :]
+    return tuple(found[: result_count(call)]), kept + found[result_count(call) :]
 
 
 def _backward(setting: _Setting, *tensors: Tensor | None, recomputes: bool = False) -> list[Tensor | None]:
     call = setting.call.on(tensors[: len(setting.tape.needed)])
-    saved = None if recomputes else tensors[len(call.inputs) : -call.results]
-    return gradients.backward(Library(setting.run), call, setting.tape, saved, tensors[-call.results :])
+    saved = None if recomputes else tensors[len(call.inputs) : -result_count(call)]
+    return gradients.backward(Library(setting.run), call, setting.tape, saved, tensors[-result_count(call) :])
 
 
 _PASSES = Passes(_forward, _backward, partial(_backward, recomputes=True))
