@@ -234,3 +234,21 @@ def test_every_product_takes_sharded_arrays(mesh, halves, name, kind):
     specs = [P(*(None,) * each.shape.index(4), "d") if 4 in each.shape else P() for each in whole]
     inputs = [jax.device_put(each, jax.NamedSharding(own, spec)) for each, spec in zip(whole, specs, strict=True)]
     assert_close(value_and_grads(ours, *inputs), value_and_grads(theirs, *whole))
+
+
+def test_an_axis_that_does_not_divide_among_the_devices(mesh, halves):
+    def program(product, a, b):
+        a, b = (
+            jax.lax.with_sharding_constraint(each, jax.NamedSharding(mesh, spec))
+            for each, spec in ((a, P(None, "d")), (b, P("d")))
+        )
+        return product(jnp.exp(a), jnp.exp(b))  # Padding is then not zero.
+
+    inputs = halves(3, 7), halves(7, 5)
+    assert_close(*(value_and_grads(partial(program, product), *inputs) for product in (gm.matmul, jnp.matmul)))
+
+
+def test_a_symmetric_result_whose_k_is_split(mesh, halves):
+    a, b = halves(4, 6), halves(6, 4)
+    inputs = [jax.device_put(x, jax.NamedSharding(mesh, spec)) for x, spec in ((a, P(None, "d")), (b, P("d")))]
+    assert_close(gm.matmul(*inputs, c=(a @ b).T, symmetric=True), a @ b + (a @ b).T)

@@ -101,6 +101,19 @@ def test_gradcheck_of_every_product(device, name):
     assert torch.autograd.gradcheck(function, leaves(device, *shapes))
 
 
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_each_gradient_alone_is_the_same(device, name):
+    function, *shapes = PRODUCTS[name]
+
+    def gradients(inputs):
+        results = [each for each in torch.utils._pytree.tree_leaves(function(*inputs)) if each.requires_grad]
+        return torch.autograd.grad(sum(each.square().sum() for each in results), [x for x in inputs if x.requires_grad])
+
+    inputs = leaves(device, *shapes)
+    for wanted, expected in zip(inputs, gradients(inputs), strict=True):
+        torch.testing.assert_close(gradients([x if x is wanted else x.detach() for x in inputs])[0], expected)
+
+
 @pytest.mark.parametrize("name", ["tuple", "ragged gated"])
 def test_gradients_on_the_emulator(name):
     function, *shapes = PRODUCTS[name]

@@ -137,6 +137,11 @@ def test_a_skipped_layer_is_not_quantised():
     assert model.config.quantization_config["ignore"] == ["lm_head"]
 
 
+def test_a_complex_layer_is_left_alone():
+    layer = convert(torch.nn.Linear(4, 4, dtype=torch.complex64))
+    assert layer(torch.ones(4, dtype=torch.complex64)).shape == (4,) and "complex" in str(summary(layer))
+
+
 class Tagged(torch.Tensor):
     pass
 

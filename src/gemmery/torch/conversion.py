@@ -37,7 +37,7 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
     target = None if quantize_to is None else DTYPES[dtype_of(quantize_to, "quantize_to", FP8)]
     skipped = _matching(model, [skip] if isinstance(skip, str) else list(skip))
     modules = [module for module in model.modules() if module not in skipped]
-    layers = [module for module in modules if type(module) in (nn.Linear, Linear)]
+    layers = [module for module in modules if type(module) in (nn.Linear, Linear) and not module.weight.is_complex()]
     if target is None:
         for layer in layers:
             _become(layer, Linear)

@@ -74,6 +74,8 @@ def _left_because(module: nn.Module) -> str | None:
     if isinstance(module, Linear | QuantizedLinear | Experts):
         return None
     convertible = type(module) is nn.Linear
+    if convertible and module.weight.is_complex():
+        return "gemmery has no complex types"
     if "transformers" in sys.modules:
         from gemmery.torch import transformers_layers as layers
 

@@ -5,6 +5,7 @@ Explicit shardings are known while tracing, and become a shard_map. Automatic on
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -48,10 +49,11 @@ def _split(arrays: Sequence[Any], axes: Sequence[Sequence[Axis]]) -> Split:
     """The first array that uses an axis of the mesh decides about it."""
     split: Split = {}
     for array, own in zip(arrays, axes, strict=True):
-        for axis, names in zip(own, getattr(array.sharding, "spec", ()), strict=False):
+        for axis, extent, names in zip(own, array.shape, getattr(array.sharding, "spec", ()), strict=False):
             names = names if isinstance(names, tuple) else () if names is None else (names,)
             is_free = not any(name in taken for taken in split.values() for name in names)
-            if axis is not None and names and is_free:
+            is_even = extent % math.prod(array.sharding.mesh.shape[name] for name in names) == 0  # Or XLA would pad it.
+            if axis is not None and names and is_free and is_even:
                 split.setdefault(axis, names)
     return split
 
@@ -67,11 +69,12 @@ def _on_pieces(call: Call, transposed: Sequence[bool], summed: tuple[Any, ...], 
     signature, count = call.signature, len(call.signature.operands)
     inputs = [each.mT if flag else each for each, flag in zip(call.inputs, transposed, strict=True)]
     types = [dtype_of(each.dtype, "out_dtype") for each in results_of(job_of(call._replace(inputs=inputs), host))]
-    if not (signature.epilogue or signature.has_c) and all(each in FLOATS and each not in FP8 for each in types):
+    is_linear = not (signature.epilogue or signature.has_c or signature.symmetric)
+    if is_linear and all(each in FLOATS and each not in FP8 for each in types):
         return list(jax.lax.psum(run(call, transposed), summed))
-    # Partial sums cannot go through an epilogue, or each take c. So the rest is a product with K = 0.
+    # Partial sums cannot go through an epilogue, take c or be mirrored. So the rest is a product with K = 0.
     wide = (accumulator_type(dtype_of(inputs[0].dtype, "a")).name,) * (count - 1)
-    bare = signature._replace(epilogue=None, args=0, has_c=False, zero_beta=True, out_dtypes=wide)
+    bare = signature._replace(epilogue=None, args=0, has_c=False, zero_beta=True, symmetric=False, out_dtypes=wide)
     sums = jax.lax.psum(run(call._replace(signature=bare, inputs=call.inputs[:count]), transposed[:count]), summed)
 
     def epilogue(of_c: Any, first: Any, *rest: Any) -> Any:
@@ -80,7 +83,9 @@ def _on_pieces(call: Call, transposed: Sequence[bool], summed: tuple[Any, ...], 
 
     c, args = inputs[-1] if signature.has_c else None, [*sums, *inputs[count:][: signature.args]]
     names = tuple(each.name for each in types)
-    options = Options(c, beta=call.numbers[BETA], out_dtype=names, epilogue=epilogue, args=args)
+    options = Options(
+        c, beta=call.numbers[BETA], out_dtype=names, epilogue=epilogue, args=args, symmetric=signature.symmetric
+    )
     shape, (a, b) = sums[0].shape, inputs[:2]
     last = bind_matmul(jnp.zeros((*shape[:-1], 0), a.dtype), jnp.zeros((0, shape[-1]), b.dtype), options=options)
     return run(last, [False] * len(last.inputs))
