@@ -148,6 +148,7 @@ def test_a_fused_block_is_copied_traced_and_called_by_name():
     exported = torch.export.export(ours, (x,)).module()
     for found in (ours(x), ours(x=x), torch.fx.symbolic_trace(ours)(x), exported(x)):
         torch.testing.assert_close(found, plain(x))
+    assert_alike(exported, plain, x)
     assert_alike(torch.compile(ours, backend="aot_eager", fullgraph=True), plain, x)
     assert ours.to("meta")(x.to("meta")).shape == x.shape
 

@@ -20,6 +20,7 @@ from gemmery.interop.torch import internals
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.rehearsal import rehearse
 from gemmery.interop.torch.tensors import PLAIN
+from gemmery.runtime.cuda.driver import gpu
 from gemmery.runtime.hosts import NUMPY, host_backend
 
 
@@ -52,6 +53,8 @@ def look_ahead(x: Any) -> None:
     if key in _foreseen or (x.is_cpu and host is NUMPY):
         return
     _foreseen.add(key)
+    if x.is_cuda:
+        gpu(device.index)  # One thread alone starts the driver.
     kinds = dict.fromkeys(filter(None, (_kind(*each, device) for each in list(_layers.items()))))
     work = partial(rehearse, partial(_run, list(kinds), x.shape[:-1], trains), device)
     threading.Thread(target=contextvars.copy_context().run, args=(work,), name="gemmery rehearsal").start()

@@ -16,11 +16,12 @@ from torch import Tensor, nn
 from gemmery.api.products import matmul, ragged_matmul
 from gemmery.expr.derivative import derivative_of
 from gemmery.interop.torch.autocast import autocast_operand
-from gemmery.interop.torch.autograd import Passes, differentiated, needs_gradient, pulled_back
+from gemmery.interop.torch.autograd import Passes, differentiated, needs_gradient, pulled_back, takes_own_passes
 from gemmery.interop.torch.internals import is_transformed
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.torch.activations import Activation, activation_function
 from gemmery.torch.foresight import look_ahead
+from gemmery.torch.linear import as_rows
 
 
 class _Setting(NamedTuple):
@@ -74,10 +75,6 @@ def _hidden_gradients(
     return both, *rest
 
 
-def _rows(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
-
-
 def _plain_mlp(activation: Activation, x: Tensor, *weights: Tensor) -> Any:
     return matmul(_hidden(activation, x, weights[:-1]), weights[-1].mT)
 
@@ -89,14 +86,14 @@ def _mlp_forward(setting: _Setting, x: Tensor, *weights: Tensor) -> Any:
 
 def _mlp_backward(setting: _Setting, x: Tensor, *rest: Tensor) -> list[Tensor | None]:
     needed, count = setting.needed, len(setting.needed) - 1
-    (*weights, down), (g, u, *hidden, dy) = rest[:count], [_rows(each) for each in rest[count:]]
+    (*weights, down), (g, u, *hidden, dy) = rest[:count], [as_rows(each) for each in rest[count:]]
     of_down, dx = matmul(dy.mT, hidden[0]) if hidden else None, None
     if not any(needed[:-1]):
         return [*[None] * count, of_down]
     parts = _hidden_gradients(setting.activation, dy, down, (g, u))[0].chunk(len(weights), dim=1)
     for part, weight in zip(parts, weights, strict=True):
         dx = matmul(part, weight, c=dx) if needed[0] else None
-    rows = _rows(x)
+    rows = as_rows(x)
     of_weights = [matmul(part.mT, rows) if needed[1 + index] else None for index, part in enumerate(parts)]
     return [None if dx is None else dx.view(x.shape), *of_weights, of_down]
 
@@ -111,7 +108,7 @@ _MLP = Passes(_mlp_forward, _mlp_backward, partial(_by_autograd, _plain_mlp))
 def _mlp(activation: Activation, *given: Tensor) -> Any:
     look_ahead(given[0])
     inputs = [autocast_operand(each) for each in given]
-    if needs_gradient(inputs) and not is_transformed(inputs):
+    if takes_own_passes(inputs):
         return _with_gradient(_MLP, activation, inputs)
     return _plain_mlp(activation, *inputs)
 
@@ -179,11 +176,17 @@ _EXPERTS = Passes(_experts_forward, _experts_backward, partial(_by_autograd, _pl
 
 
 def _experts(activation: Activation, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Any:
-    inputs = [autocast_operand(_rows(x)), _rows(ids), _rows(weights), autocast_operand(gate_up), autocast_operand(down)]
-    if is_transformed(inputs):
-        return _plain_experts(activation, *inputs).reshape(x.shape)
-    if needs_gradient(inputs):
+    inputs = [
+        autocast_operand(as_rows(x)),
+        as_rows(ids),
+        as_rows(weights),
+        autocast_operand(gate_up),
+        autocast_operand(down),
+    ]
+    if takes_own_passes(inputs):
         return _with_gradient(_EXPERTS, activation, inputs).reshape(x.shape)
+    if needs_gradient(inputs) or is_transformed(inputs):
+        return _plain_experts(activation, *inputs).reshape(x.shape)
     return _experts_forward(_Setting(activation, ()), *inputs).reshape(x.shape)
 
 

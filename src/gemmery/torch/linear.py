@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gemmery.api.products import matmul
 from gemmery.errors import ConfigError
+from gemmery.interop.torch.autocast import autocast_operand
+from gemmery.interop.torch.autograd import Passes, differentiated, stand_in, takes_own_passes
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.tensors import PLAIN, WRAPPERS
@@ -44,11 +46,46 @@ def _is_split_along_k(weight: Any) -> bool:
     return type(weight) not in PLAIN and any([each.is_shard(1) for each in getattr(weight, "placements", ())])
 
 
+def as_rows(tensor: Tensor) -> Tensor:
+    return tensor.flatten(0, -2) if tensor.dim() > 1 else tensor[None]
+
+
+class _Setting(NamedTuple):
+    needed: tuple[bool, ...]
+    bias_shape: tuple[int, ...]
+
+
+def _forward(setting: _Setting, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return affine(x, weight, bias, None), (x if setting.needed[1] else stand_in(x), weight)
+
+
+def _backward(setting: _Setting, x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor | None]:
+    return [
+        matmul(dy, weight) if setting.needed[0] else None,
+        matmul(as_rows(dy).mT, as_rows(x)) if setting.needed[1] else None,
+        *(dy.sum_to_size(setting.bias_shape) if wanted else None for wanted in setting.needed[2:]),
+    ]
+
+
+_PASSES = Passes(_forward, _backward, _backward)
+"""Those of any product would do, but autograd would then take a node for the weight's transpose too."""
+
+
 def linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
     if activation is None and not can_multiply(x, weight):
         return nn.functional.linear(x, weight, bias)
     look_ahead(x)
-    return affine(x, weight, bias, activation)
+    given = [x, weight] if bias is None else [x, weight, bias]
+    if (
+        activation is not None
+        or torch.compiler.is_dynamo_compiling()
+        or not takes_own_passes(given)
+        or weight.stride(1) != 1
+    ):
+        return affine(x, weight, bias, activation)
+    inputs = [autocast_operand(x), autocast_operand(weight), *given[2:]]
+    setting = _Setting(tuple(each.requires_grad for each in inputs), () if bias is None else bias.shape)
+    return differentiated(_PASSES, setting, inputs, repeats=True)
 
 
 class Linear(nn.Linear):  # type: ignore[misc]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.replay import as_one_step, directly, repeated
+from gemmery.interop.torch.tensors import PLAIN
 
 
 class Passes(NamedTuple):
@@ -51,6 +52,17 @@ def must_be_differentiable(of_results: Sequence[Tensor | None]) -> bool:
 
 def needs_gradient(tensors: Sequence[Tensor]) -> bool:
     return bool(torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors]))
+
+
+def takes_own_passes(tensors: Sequence[Tensor]) -> bool:
+    """Whether a layer's own backward pass may serve. Transforms, subclasses and exported graphs need its plain form."""
+    is_plain = all([type(tensor) in PLAIN for tensor in tensors]) and not internals.is_transformed(tensors)
+    return is_plain and needs_gradient(tensors) and not torch.jit.is_tracing()
+
+
+def stand_in(tensor: Tensor) -> Tensor:
+    """To save in the place of a tensor of which only the shape is needed. So a frozen layer holds no activation."""
+    return tensor.new_empty_strided(tensor.shape, [0] * tensor.dim())
 
 
 def differentiated(passes: Passes, setting: Any, tensors: Sequence[Tensor], repeats: bool) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmery.interop import gradients
-from gemmery.interop.torch.autograd import Passes, differentiated
+from gemmery.interop.torch.autograd import Passes, differentiated, stand_in
 from gemmery.interop.torch.description import empty_results
 from gemmery.interop.torch.replay import launch
 from gemmery.problem.signature import GROUPED
@@ -59,8 +59,8 @@ class _Setting(NamedTuple):
 def _forward(setting: _Setting, *inputs: Tensor) -> tuple[tuple[Tensor, ...], list[Tensor]]:
     call, kept = setting.call.on(inputs), list(inputs)
     found = launch_apart(gradients.saving(call, setting.tape))
-    if not gradients.reads_a(call, setting.tape):  # So a frozen layer holds no activation, as in PyTorch.
-        kept[: call.members] = [a.new_empty_strided(a.shape, [0] * a.dim()) for a in inputs[: call.members]]
+    if not gradients.reads_a(call, setting.tape):
+        kept[: call.members] = map(stand_in, inputs[: call.members])
     return tuple(found[: result_count(call)]), kept + found[result_count(call) :]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -24,14 +25,16 @@ INSTALL_HINT = (
 _OPTIONS = ("-std=c++17", "-default-device", "-fmad=false", "-w")
 _TEGRA = (72, 87, 88, 101, 110)
 """Their cubins run on no other GPU."""
+_starting = threading.Lock()
 
 
 @cache
 def _nvrtc() -> Any:
     try:
-        from cuda.bindings import nvrtc
+        with _starting:  # The bindings find NVRTC at their first call, and a second thread must wait for that.
+            from cuda.bindings import nvrtc
 
-        nvrtc.nvrtcVersion()
+            nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         raise DeviceError(f"NVRTC is missing ({str(error).splitlines()[0]}): {INSTALL_HINT}") from error
     return nvrtc
