@@ -153,4 +153,8 @@ def test_what_is_not_a_plain_tensor_gets_pytorchs_own_layer():
     torch.testing.assert_close(ours(jagged).values(), stock(x))
     torch.testing.assert_close(torch.fx.symbolic_trace(ours)(x), stock(x))
     assert type(ours(x.as_subclass(Tagged))) is Tagged
+    for name in ("bias", "weight"):
+        tagged = copy.deepcopy(ours)
+        setattr(tagged[0], name, torch.nn.Parameter(getattr(ours[0], name).detach().as_subclass(Tagged)))
+        torch.testing.assert_close(tagged(x).as_subclass(torch.Tensor), stock(x))
     assert ours.to("meta")(x.to("meta")).shape == (5, 4)

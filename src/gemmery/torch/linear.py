@@ -72,7 +72,7 @@ _PASSES = Passes(_forward, _backward, _backward)
 
 
 def linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
-    if activation is None and not can_multiply(x, weight):
+    if activation is None and not (can_multiply(x, weight) and (bias is None or can_multiply(x, bias))):
         return nn.functional.linear(x, weight, bias)
     look_ahead(x)
     given = [x, weight] if bias is None else [x, weight, bias]
