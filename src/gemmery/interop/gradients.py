@@ -37,13 +37,10 @@ _DIFFERENTIABLE = (dtypes.F64, dtypes.F32, *dtypes.HALVES)
 
 
 class Library(Protocol):
-    """Beyond this, arrays need only shape, dtype, slicing, reshape and *."""
+    """Beyond this, arrays need only shape, dtype, mT, slicing, reshape and *."""
 
     @property
     def run(self) -> Callable[[Call], list[Any]]: ...
-
-    def transposed(self, array: Any) -> Any:
-        """With no copy. The result need only serve as an operand."""
 
     def cast(self, array: Any, dtype: Any) -> Any: ...
 
@@ -162,6 +159,10 @@ def _columns(arrays: Sequence[Any], members: int) -> list[Column]:
     return [list(arrays[start : start + members]) for start in range(0, len(arrays), members)]
 
 
+def _transposed(column: Column) -> Column:
+    return [array.mT for array in column]
+
+
 class _Gradient(NamedTuple):
     step: int
     dtype: Any
@@ -265,7 +266,7 @@ class _Backward:
         return self.library.cast(self.library.sum_to(gradient, argument.shape), argument.dtype)
 
     def _operand(self, index: int, arrays: Column, transposed: bool) -> Column:
-        arrays = list(map(self.library.transposed, arrays)) if transposed else arrays
+        arrays = _transposed(arrays) if transposed else arrays
         program = self.signature.operands[index].function
         function = program and as_function(program, self.numbers)
         return [Mapped(array, function) for array in arrays] if function else arrays
@@ -284,7 +285,7 @@ class _Backward:
             keywords["out_dtype"] = self.dtype if is_last else dtypes.accumulator_type(dtype_of(self.dtype, "a")).name
             if is_last and (program := self.signature.operands[index].function):
                 keywords["epilogue"] = _through(program, self.numbers, self.epilogue.rules)
-                keywords["args"] = [list(map(self.library.transposed, operand)) if transposes else operand]
+                keywords["args"] = [_transposed(operand) if transposes else operand]
             (total,) = self._multiply(left, right, self.ends is not None, total, **keywords)
         assert total
         return [
@@ -306,7 +307,7 @@ class _Backward:
         for p, of_product in of_products.items():
             a, b, gradient = self._matrices(of_product, self.bs[p])
             if by_k:  # Each slice of K is a group of rows of the transpose.
-                terms.append((self._operand(1 + p, b, False), list(map(self.library.transposed, gradient))))
+                terms.append((self._operand(1 + p, b, False), _transposed(gradient)))
             else:
                 terms.append((gradient, self._operand(1 + p, b, True)))
         return self._of_operand(0, terms, a, by_k)
@@ -319,7 +320,7 @@ class _Backward:
         # A gradient in its weight's own layout saves the optimiser a copy.
         transposes = is_column_major(b[0]) and not self.product.cuts_k
         if transposes:
-            term = list(map(self.library.transposed, gradient)), self._operand(0, a, False)
+            term = _transposed(gradient), self._operand(0, a, False)
         else:
             term = self._operand(0, a, True), gradient
         return self._of_operand(1 + p, [term], b, transposes)

@@ -105,12 +105,17 @@ def _bare_product(a: Any, b: Any) -> Any:
     return execute(bind_matmul(a, b, options=Options()))
 
 
+@_quiet
+def _bare_products(a: list[Any], b: list[Any]) -> list[Any]:
+    return list(map(np.matmul, a, b))
+
+
 class NumPy(Direct):
     def run(self, call: Call) -> list[Any]:
         if call.signature == _BARE_GROUP and call.numbers[0] == 1 and not (call.outs or call.config):
             a, b, dtype = call.inputs[: call.members], call.inputs[call.members :], getattr(call.inputs[0], "dtype", "")
             if dtype in _BLAS_TYPES and host_backend.get() is NUMPY and all(map(_is_numpys_own, a, b, repeat(dtype))):
-                return list(_quiet(list)(map(np.matmul, a, b)))
+                return _bare_products(a, b)
         for kind in set(map(type, call.inputs)).difference(_PLAIN):
             if (other := framework_of_class(kind)) and other.takes_numpy:
                 return other.run(call)

@@ -13,6 +13,7 @@ Axis = int | str | None
 
 
 def is_shardable(signature: Signature) -> bool:
+    """Whether its arrays may be cut, or stacked, along the axes of the result."""
     return signature.product == MATMUL and not any(operand.scale_array for operand in signature.operands)
 
 

@@ -17,7 +17,7 @@ from gemmery.errors import DTypeError, GemmError
 from gemmery.problem.job import Member
 from gemmery.problem.limits import MAX_INT8_K
 from gemmery.problem.problem import SCALE_BLOCK, Problem
-from gemmery.problem.signature import Places, Signature
+from gemmery.problem.signature import Places, Signature, places_of
 from gemmery.problem.view import WIDEST_ACCESS, View
 
 Integers = NDArray[np.int64]
@@ -39,7 +39,7 @@ class Group(Sequence[Member]):
     ) -> None:
         """`layouts` have a dtype, a shape, strides and a misalignment. `build` validates the member of an index."""
         self._count, self._build, self._members = count, build, dict[int, Member]()
-        places, first = Places.of(signature), self[0]
+        places, first = places_of(signature), self[0]
         columns = [layouts[start : start + count] for start in range(0, len(layouts), count)]
         shapes, strides = (
             np.stack([_last_two([getattr(each, name) for each in column], filler) for column in columns])

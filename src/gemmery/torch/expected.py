@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gemmery.torch.foresight import Describe, Layer, expect
 from gemmery.torch.fusion import is_fused
 from gemmery.torch.gating import gated_mlp
-from gemmery.torch.linear import Linear, affine, are_bare
+from gemmery.torch.linear import Linear, are_bare, dense_linear
 
 
 def expect_layers(modules: Sequence[nn.Module]) -> None:
@@ -34,20 +34,16 @@ def _describer(module: nn.Module) -> Describe | None:
     return None
 
 
-def _linear(activation: str | None, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return affine(x, weight, bias, activation)
-
-
 def _of_linear(module: Any) -> Layer | None:
     if type(module) is not Linear or callable(module.activation):
         return None
     return Layer(
-        _linear, module.activation, module.in_features, [module.weight, *[module.bias] * (module.bias is not None)]
+        dense_linear, module.activation, module.in_features, [module.weight, *[module.bias] * (module.bias is not None)]
     )
 
 
 def _conv1d(_: None, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
-    return affine(x, weight.mT, bias, None)
+    return dense_linear(None, x, weight.mT, bias)
 
 
 def _of_conv1d(module: Any) -> Layer:

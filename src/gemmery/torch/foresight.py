@@ -63,9 +63,8 @@ def look_ahead(x: Any) -> None:
 def _kind(module: nn.Module, describe: Describe, device: torch.device) -> tuple[Any, ...] | None:
     with suppress(AttributeError):  # A wrapper may have taken its weights away.
         if (layer := describe(module)) and all(weight.device == device for weight in layer.weights):
-            types = [
-                autocast_type(each) if each.dim() > 1 else each.dtype for each in layer.weights
-            ]  # A bias is not cast.
+            # Autocast leaves a bias as it is.
+            types = [autocast_type(each) if each.dim() > 1 else each.dtype for each in layer.weights]
             facts = [
                 (w.shape, w.stride(), dtype, w.requires_grad) for w, dtype in zip(layer.weights, types, strict=True)
             ]

@@ -75,6 +75,11 @@ def linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | No
     if activation is None and not (can_multiply(x, weight) and (bias is None or can_multiply(x, bias))):
         return nn.functional.linear(x, weight, bias)
     look_ahead(x)
+    return dense_linear(activation, x, weight, bias)
+
+
+def dense_linear(activation: Activation | None, x: Any, weight: Any, bias: Tensor | None = None) -> Any:
+    """Always on our kernels. A rehearsal calls it on meta tensors."""
     given = [x, weight] if bias is None else [x, weight, bias]
     if (
         activation is not None

@@ -65,9 +65,6 @@ class _Library:
     def __init__(self, work: _Work) -> None:
         self.run = work.run
 
-    def transposed(self, array: Any) -> Any:
-        return array.mT
-
     def cast(self, array: Any, dtype: Any) -> Any:
         return array.astype(dtype)
 

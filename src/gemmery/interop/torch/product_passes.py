@@ -24,9 +24,6 @@ class Library:
     def __init__(self, run: Run) -> None:
         self.run = run
 
-    def transposed(self, array: Any) -> Any:
-        return array.mT
-
     def cast(self, array: Any, dtype: Any) -> Any:
         return array.to(dtype)
 
