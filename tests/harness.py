@@ -110,6 +110,8 @@ def map_arrays(function, value):
         return {key: map_arrays(function, item) for key, item in value.items()}
     if isinstance(value, gm.Scaled):
         return gm.Scaled(map_arrays(function, value.values), map_arrays(function, value.scale))
+    if isinstance(value, gm.Gathered):
+        return gm.Gathered(function(value.values), function(value.index), axis=value.axis)
     if isinstance(value, gm.Mapped):
         return gm.Mapped(map_arrays(function, value.values), value.function)
     return function(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value

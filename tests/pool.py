@@ -126,6 +126,7 @@ def other_calls(dtype, mainloop):
     x, w, experts = _untouched(dtype, 4096, 1024), _untouched(dtype, 2048, 1024).T, _untouched(dtype, 8, 2048, 1024).mT
     ends, bias, config = np.arange(1, 9) * 512, _untouched(dtype, 2048), gm.Config(mainloop=mainloop)
     residual, ids = _untouched(dtype, 4096, 2048), _untouched("i64", 4096, 1)
+    tokens = _untouched("i32", 4096)
     calls = {
         "ragged rows": (gm.ragged_matmul, (x, experts, ends), {}),
         "ragged K": (gm.ragged_matmul, (x.T, residual, ends), {}),
@@ -136,6 +137,10 @@ def other_calls(dtype, mainloop):
         "masked": (gm.matmul, (x, w), {"epilogue": lambda s, i: gm.ops.where(i == 0, 0, s), "args": (ids,)}),
         "symmetric": (gm.matmul, (x, x.T), {"symmetric": True}),
         "symmetric residual": (gm.matmul, (w.T, w), {"c": residual[:2048], "symmetric": True}),
+        "row reductions": (gm.matmul, (x, w), {"epilogue": lambda s: (gm.reduce.logsumexp(s), gm.reduce.argmax(s))}),
+        "column sums": (gm.ragged_matmul, (x, experts, ends), {"epilogue": lambda s: (s, gm.reduce.sum(s, -2))}),
+        "gathered rows": (gm.ragged_matmul, (gm.Gathered(x, tokens), experts, ends), {}),
+        "gathered K": (gm.ragged_matmul, (gm.Gathered(x, tokens).T, residual, ends), {}),
         "mapped": (gm.matmul, (gm.Mapped(x, gm.ops.relu), w), {}),
     }
     if mainloop != "simt":

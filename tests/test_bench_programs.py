@@ -39,4 +39,6 @@ def test_models(device, name, capsys):
 
     model = models.MODELS[name]
     small = model._replace(sizes=SIZES | {"initializer_range": 0.02}, jobs=dict.fromkeys(model.jobs, ((2, 8), 1.0)))
-    assert_all_pass(list(models.comparisons(name, small, device)), len(model.jobs), capsys)
+    assert_all_pass(
+        list(models.comparisons(name, small, device)), len(model.jobs) + bool(model.fused_loss_target), capsys
+    )

@@ -79,7 +79,7 @@ FAULTS = {
         "ptx::store_global",
         "store of 16 bytes at global address 0x.* is outside the outputs",
     ),
-    "no mask on loads": (MMA, "down(i) < outer_left && along(i) < inner_left", "true", "outside the operands"),
+    "no mask on loads": (MMA, "along(i) < inner_left && pick(i) >= 0", "true", "outside the operands"),
     "misaligned": (
         MMA,
         "ptx::store_global(address<I>(row, column + i)",
@@ -103,7 +103,7 @@ def test_planted_faults_are_caught(lowering, rng, fault):
     def faulty(*args):
         (launch,) = emit(*args)
         assert old in launch.source.body
-        return LaunchList([replace(launch, source=replace(launch.source, body=launch.source.body.replace(old, new)))])
+        return LaunchList([launch._replace(source=replace(launch.source, body=launch.source.body.replace(old, new)))])
 
     def run_seeds():
         for seed in range(4):
@@ -181,7 +181,7 @@ def test_the_drivers_limits_on_launches(changes):
     valid = Launch(Source("kernel", "", "", params), params.pack({}), 16, 128)
     limits.check_launch(valid, Target.named("sm_90"))
     with pytest.raises(gm.DeviceError, match="would refuse to launch"):
-        limits.check_launch(replace(valid, **changes), Target.named("sm_90"))
+        limits.check_launch(valid._replace(**changes), Target.named("sm_90"))
 
 
 def test_a_missing_compiler_says_what_to_install(monkeypatch):

@@ -39,6 +39,11 @@ def run(needs, *words, **environment):
         pytest.param("cupy", "many_small_problems.py cupy", "with cupy", marks=pytest.mark.gpu),
         pytest.param("torch", "train_experts.py", "loss on", marks=[] if NO_GPU else pytest.mark.gpu),
         pytest.param("torch", "muon.py", "singular values", marks=[] if NO_GPU else pytest.mark.gpu),
+        ("", "kmeans.py", "distance with numpy"),
+        pytest.param("cupy", "kmeans.py cupy", "distance with cupy", marks=pytest.mark.gpu),
+        pytest.param(
+            "torch transformers", "train_language_model.py", "loss on", marks=[] if NO_GPU else pytest.mark.gpu
+        ),
         ("torch transformers", "convert_model.py", "Haus"),
     ],
 )

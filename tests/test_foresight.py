@@ -12,6 +12,7 @@ from harness import launches_of, needs_nvrtc
 
 import gemmery as gm
 from gemmery.kernels.target import Target
+from gemmery.problem.job import Job
 from gemmery.runtime.backend import Backend
 from gemmery.runtime.cuda.ahead import compile_ahead
 from gemmery.runtime.cuda.compiler import cubin_of
@@ -44,7 +45,8 @@ class Listing(Backend):
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("mode", ["training", "inference", "autocast"])
 @pytest.mark.parametrize("family", ["llama", "bert", "gpt2", "phi3", "qwen3_moe"])
-def test_a_steps_kernels_are_foreseen(family, mode):
+def test_a_steps_kernels_are_foreseen(family, mode, monkeypatch):
+    monkeypatch.setattr(Job, "check_ends", lambda *_: None)  # No kernel runs, so none routes.
     torch = pytest.importorskip("torch")
     pytest.importorskip("transformers")
     from test_convert import tiny

@@ -35,14 +35,32 @@ def test_pool_is_exact(kernels, case, rng):
     check(kernels, case, rng)
 
 
-def quantizing_launches(keywords):
+def launches_in(function):
     found = []
     with pytest.MonkeyPatch.context() as patch, gm.device("emulator"):
         patch.setattr(EmulatorBackend, "load", lambda _, job, launches: found.extend(launches) or NumPyExecutable(job))
         MEMO.forget()
-        gm.quantize(np.ones((1024, 1024), np.float16), **keywords)
+        function()
         MEMO.forget()
     return found
+
+
+def quantizing_launches(keywords):
+    return launches_in(lambda: gm.quantize(np.ones((1024, 1024), np.float16), **keywords))
+
+
+def helper_launches():
+    """Of the routines, and of a product with K = 0."""
+    torch = pytest.importorskip("torch")
+    from gemmery.interop.torch import routines
+
+    def run():
+        x = torch.ones(64, 64, dtype=torch.bfloat16)
+        routines.combine(x, routines.route(torch.zeros(8, 8, dtype=torch.int64), x[:8, :8], 4)[1])
+        routines.column_sums(x, x.dtype)
+        routines.elementwise(gm.ops.gelu, [x])
+
+    return launches_in(run)
 
 
 def compile_cleanly(arch, product, *operands, **keywords):
@@ -83,12 +101,17 @@ def test_quantizing_compiles_without_spills(keywords):
     assert_clean(quantizing_launches(keywords), "sm_90")
 
 
+@needs_nvrtc
+def test_the_helpers_compile_without_spills():
+    assert_clean(helper_launches(), "sm_90")
+
+
 def test_the_spill_checks_reach_every_part(rng):
     calls = [*((gm.matmul, *case.call(rng, 256, 256, 512)) for case in POOL if case.arch == "sm_90"), *OTHERS.values()]
     launches = [
         launch for product, operands, keywords in calls for launch in launches_of(product, *operands, **keywords)
     ]
-    launches += quantizing_launches({})
+    launches += quantizing_launches({}) + helper_launches()
     folder, text = Path(gm.__file__).parent / "kernels", "".join(launch.source.text() for launch in launches)
     reached = {(folder / header).resolve() for header in re.findall(r"// ======== (\S+\.cuh)", text)}
     assert reached == {path.resolve() for path in folder.parent.rglob("*.cuh")}

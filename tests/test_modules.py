@@ -82,6 +82,48 @@ def test_experts(device, compiled):
         torch.testing.assert_close(maybe_compiled(layer, compiled)(x, ids, weights), expected)
 
 
+@pytest.mark.parametrize("where", ["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("gate", [None, lambda g, u: g * g * (u + 1)])
+def test_experts_with_biases_and_a_gate_of_their_own(where, gate):
+    device = "cuda" if where == "cuda" else "cpu"
+    layer = Experts(5, 16, 24, gate=gate, bias=True, device=device, dtype=torch.float64)
+    x, weights = (torch.randn(300, n, device=device, dtype=torch.float64, requires_grad=True) for n in (16, 3))
+    ids = torch.tensor([0, 1, 3, 4, -1, 5, 2**32], device=device)[torch.randint(7, (300, 3))]
+    g, u = (x @ layer.gate_up_proj.mT + layer.gate_up_proj_bias[:, None]).chunk(2, dim=-1)
+    each = (gate(g, u) if gate else functional.silu(g) * u) @ layer.down_proj.mT + layer.down_proj_bias[:, None]
+    expected = torch.einsum(
+        "tk,tke,etd->td", weights, (ids[..., None] == torch.arange(5, device=device)).double(), each
+    )
+    with gm.device("emulator" if where == "emulator" else "cpu"):
+        for _ in range(3):
+            assert_same_with_gradients(layer(x, ids, weights), expected, [x, weights, *layer.parameters()])
+
+
+def test_experts_save_only_x_the_preactivations_and_the_routing():
+    layer, x, saved = Experts(4, 64, 32), torch.randn(100, 64, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda each: saved.append(each) or each, lambda each: each):
+        layer(x, torch.randint(4, (100, 2)), torch.rand(100, 2))
+    activations = sum(each.numel() for each in saved) - sum(each.numel() for each in layer.parameters())
+    assert activations <= x.numel() + 200 * 2 * 32 + 6 * 200
+
+
+@pytest.mark.gpu
+def test_one_token_takes_experts_four_launches():
+    layer, x = (
+        Experts(128, 256, 128, device="cuda", dtype=torch.bfloat16),
+        torch.randn(1, 256, device="cuda").bfloat16(),
+    )
+    weights, ids = torch.rand(1, 128, device="cuda").topk(8)
+    with torch.no_grad():
+        expected = routed(x, ids, weights, layer)
+        layer(x, ids, weights)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            found = layer(x, ids, weights)
+            torch.cuda.synchronize()
+    assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profile.events()) == 4
+    torch.testing.assert_close(found.float(), expected, rtol=0.03, atol=0.02)
+
+
 @pytest.mark.gpu
 def test_experts_never_sync_and_give_equal_bits():
     layer, x = Experts(16, 256, 128, device="cuda"), torch.randn(500, 256, device="cuda", requires_grad=True)

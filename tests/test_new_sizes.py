@@ -7,14 +7,31 @@ import pytest
 from harness import guarded, job_of, launches_of
 
 import gemmery as gm
+from gemmery.api.products import call_of
+from gemmery.interop.numpy import ARRAYS
+from gemmery.kernels.target import Target
 from gemmery.problem import group
+from gemmery.runtime.backend import Backend
+from gemmery.runtime.hosts import running_on
+from gemmery.runtime.memo import Memo
+from gemmery.runtime.pipeline import look_up, prepare
 from gemmery.selection import approaches
 
 SIZES = (1, 2, 7, 8, 20, 24, 63, 64, 72, 255, 256, 264, 1000)
 
 
 def described(launches):
-    return [(x.source.text(), x.params.data, x.params.addresses, x.params.maps, x.blocks) for x in launches]
+    return [
+        (
+            x.source.text(),
+            x.params.data,
+            x.params.addresses,
+            x.params.maps,
+            x.blocks,
+            np.asarray(x.params.address_table).tolist(),
+        )
+        for x in launches
+    ]
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -27,6 +44,28 @@ def test_a_plan_does_not_depend_on_the_sizes_before_it(seed):
     for (x, y, z), launches in zip(calls, found, strict=True):
         approaches._known.clear()
         assert described(launches_of(gm.matmul, x, y, c=z, out=z)) == launches
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_a_new_m_gets_the_launches_that_a_first_call_would(dtype):
+    class Keeping(Backend):
+        target, gpu = Target.named("sm_90"), None
+
+        def load(self, job, launches):
+            return launches
+
+    x, w, bias = guarded((6000, 520), dtype), guarded((520, 1032), dtype, "n"), guarded((1032,), "f32")
+    inputs = [x[:m] for m in (*SIZES, *random.Random(0).sample(range(6000), 40))]
+    inputs += [x[: b * s].reshape(b, s, 520) for b, s in ((2, 70), (3, 50), (150, 1), (1, 99))]
+    inputs += [x[:400].reshape(2, 200, 520)[:, :70], x[:300:2], x[:280:2]]
+    memo, resized = Memo(), 0
+    with running_on(Keeping()):
+        for a in inputs:
+            for keywords in ({}, {"c": bias}, {"c": np.broadcast_to(bias, (*a.shape[:-1], 1032)).copy()}):
+                launcher = look_up(ARRAYS, call_of("a test", gm.matmul, (a, w), keywords), memo)[0]
+                anew, resized = prepare(launcher.request), resized + (not launcher.choices)
+                assert (described(launcher.executable), [*launcher.outs]) == (described(anew.executable), [*anew.outs])
+    assert resized > 80
 
 
 def member(draw, dtype):

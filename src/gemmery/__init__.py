@@ -1,6 +1,6 @@
 """Matrix products with their own GPU kernels, generated from Python and compiled at run time."""
 
-from gemmery import blas, ops
+from gemmery import blas, ops, reduce
 from gemmery.api.devices import device, memory_pool
 from gemmery.api.plans import Plan, plan
 from gemmery.api.precompiling import precompile
@@ -12,7 +12,7 @@ from gemmery.kernels.cache import cache_info
 from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape
 from gemmery.kernels.schedulers.order import tile_order
-from gemmery.problem.operands import Mapped, Scaled
+from gemmery.problem.operands import Gathered, Mapped, Scaled
 
 __version__ = "0.1.0"
 
@@ -21,6 +21,7 @@ __all__ = [
     "ConfigError",
     "DTypeError",
     "DeviceError",
+    "Gathered",
     "GemmError",
     "Mapped",
     "Plan",
@@ -40,6 +41,7 @@ __all__ = [
     "precompile",
     "quantize",
     "ragged_matmul",
+    "reduce",
     "tile_order",
     "tune",
 ]

@@ -13,9 +13,8 @@ import numpy as np
 from gemmery.errors import ConfigError
 from gemmery.expr import operators
 from gemmery.expr.erf import erf as _erf
+from gemmery.expr.functions import function_of as _function
 from gemmery.expr.program import OPS, Op, register
-from gemmery.expr.recording import Traced
-from gemmery.expr.trace import dynamo_is_tracing
 
 
 def define(
@@ -40,26 +39,6 @@ def define(
     if not 1 <= arity <= 4:
         raise ConfigError(f"op {name!r} must take one to four values, not {arity}")
     return _function(register(Op(str(name), arity, cuda, numpy, derivative, selects)))
-
-
-def _function(key: str) -> Callable[..., Any]:
-    name, arity = OPS[key].name, OPS[key].arity
-
-    def apply(*values: Any) -> Any:
-        if len(values) != arity:
-            raise ConfigError(f"{name} takes {arity} value(s), not {len(values)}")
-        for value in values:
-            if type(value) is Traced:
-                return value.recording.call(key, *values)
-        if dynamo_is_tracing():
-            from gemmery.expr.dynamo import apply_op
-
-            return apply_op(key, values)
-        result = OPS[key].numpy(*values)
-        return result[()] if isinstance(result, np.ndarray) and not result.ndim else result
-
-    apply.__name__ = apply.__qualname__ = name
-    return apply
 
 
 def _sigmoid(x: Any) -> Any:

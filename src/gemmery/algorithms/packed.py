@@ -8,13 +8,14 @@ from gemmery.problem.problem import Problem
 
 
 def packed(problem: Problem, mainloop: Mainloop) -> Steps | None:
-    """A group's members are too many to pack, so threads convert them on their way to shared memory."""
+    """A group's members are too many to pack, and a gathered operand is never copied. Threads convert those."""
     if problem.product.is_group or isinstance(steps := direct(problem, mainloop), str):
         return None
     packs: list[Pack | None] = []
     for side, (operands, reuse) in enumerate((((problem.a,), problem.n), (problem.bs, problem.reuse_of_b))):
         element = steps.elements[side]
-        needed = mainloop.needs_packing(operands, element, mainloop.inner_axis(problem, side, element), reuse)
+        inner = mainloop.inner_axis(problem, side, element)
+        needed = not operands[0].gather and mainloop.needs_packing(operands, element, inner, reuse)
         axis = mainloop.packed_axis(problem, side, element)
         packs += [Pack.of(operand, Writer.plain(element), axis) if needed else None for operand in operands]
     return steps.after(packs) if any(packs) else None

@@ -145,7 +145,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that each call takes."""
-        return self._launcher.launches.workspace_bytes
+        return self._launcher.workspace_bytes
 
     def __repr__(self) -> str:
         return f"<Plan for {self._launcher.job.signature.product}: {self.config or 'no kernel'}>"

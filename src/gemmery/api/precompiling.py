@@ -15,6 +15,7 @@ from gemmery.kernels.target import Target
 from gemmery.problem.arithmetic import ceil_div, whole_number
 from gemmery.problem.job import Job
 from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK
+from gemmery.problem.shapes import output_reductions
 from gemmery.problem.signature import Places
 from gemmery.problem.validate import build_member
 from gemmery.problem.view import View
@@ -97,20 +98,28 @@ def _with_rows(example: Job, m: int, square: bool) -> Job:
     """With `square`, N varies too."""
     signature, views, places = example.signature, list(example.members[0].views), Places.of(example.signature)
     a, b = (views[place] for place in places.operands[:2])
+    index = places.indices[0] if signature.operands[0].gathered == -2 else None
+    a = a if index is None else a.resized(-2, views[index].shape[0])
     if a.shape[-2:-1] < (2,):
         raise ShapeError(
             f"a has shape {a.shape}: give an example with at least 2 rows, "
             "so that arrays with M rows can be told from those that broadcast"
         )
-    varying = [(place, -2) for place in (places.operands[0], places.scales[0])]
-    varying += [(place, -1 if len(b.shape) == 1 else -2) for place in (*places.of_result, *places.outs)]
+    varying: list[tuple[int | None, int]]
+    varying, rows = (
+        [(places.operands[0], -2) if index is None else (index, -1), (places.scales[0], -2)],
+        -1 - (len(b.shape) > 1),
+    )
+    varying += [(place, rows) for place in places.of_result]
+    for place, reduction in zip(places.outs, output_reductions(signature), strict=True):
+        varying += [(place, -1 if reduction else rows)] * (not reduction or rows not in reduction.axes)
     if square:
         of_columns = *places.operands[1:], *places.scales[1:], *places.of_result, *places.outs
         varying += [(place, -1) for place in of_columns]
-    for place, axis in varying:
-        if place is not None and len((view := views[place]).shape) >= -axis and view.shape[axis] > 1:
+    for at, axis in varying:
+        if at is not None and len((view := views[at]).shape) >= -axis and view.shape[axis] > 1:
             extent = m if view.shape[axis] == a.shape[-2] else ceil_div(m, SCALE_BLOCK)
-            views[place] = _resized(view, axis % len(view.shape), extent)
+            views[at] = _resized(view, axis % len(view.shape), extent)
     own_transpose = square and example.own_transpose
     return Job(signature, [build_member(signature, tuple(views), own_transpose)], own_transpose)
 

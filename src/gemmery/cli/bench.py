@@ -95,7 +95,7 @@ def _measure(suites: dict[str, list[Workload]], has_peers: bool, tunes: bool) ->
         if name == LAYERS:
             from gemmery.cli.benchmark import layers
 
-            work += [(name, layers.gated_mlp), (name, layers.experts)]
+            work += [(name, case) for case in layers.CASES]
     results: dict[str, list[run.Result]] = {name: [] for name in suites}
     with progress_bar() as progress:
         sources = run.sources_of((workload for workloads in suites.values() for workload in workloads), tunes)

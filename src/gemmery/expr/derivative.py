@@ -120,9 +120,8 @@ def pullback(
     return [by_input.get(index) for index in range(len(inputs))]
 
 
-def derivative_of(function: Callable[[Any], Any], x: Any) -> Any:
-    """For use inside an epilogue: the derivative of a function of one value, at x."""
+def gradients_of(function: Callable[..., Any], inputs: Sequence[Any], of_result: Any) -> list[Any]:
+    """For use inside an epilogue: from the gradient of a function's result to those of its inputs."""
     numbers: list[float] = []
-    program, _ = trace(function, "the activation", [None], numbers)
-    (found,) = pullback(program, values_of(numbers), [x], [1])
-    return 0 if found is None else found
+    program, _ = trace(function, "the gate", [None] * len(inputs), numbers)
+    return [0 if each is None else each for each in pullback(program, values_of(numbers), inputs, [of_result])]

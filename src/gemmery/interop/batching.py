@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from gemmery.interop.sharding import is_shardable
+from gemmery.interop.sharding import is_stackable
 from gemmery.problem.signature import Signature
 
 Shape = tuple[Any, ...]
@@ -20,7 +20,7 @@ def batched_shapes(
     """
     operands = len(signature.operands)
     ranks = [len(shape) - flag for shape, flag in zip(shapes, is_mapped, strict=True)]
-    if not is_shardable(signature) or min(ranks[:operands]) < 2:
+    if not is_stackable(signature) or min(ranks[:operands]) < 2:
         return None
     # A carries the batch if no operand does, and the Bs must keep one shape.
     spread = [not any(is_mapped[:operands]), *[any(is_mapped[1:operands])] * (operands - 1)]

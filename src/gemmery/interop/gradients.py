@@ -1,24 +1,22 @@
 """The backward pass of every product, as more products, for any library that can differentiate.
 
 A forward pass that will be differentiated returns what its epilogue's derivative needs, as extra
-outputs. The backward pass runs that derivative as the epilogue of a product with K = 0, unless
-it only passes a gradient on. Arrays are handled in columns: one of each member of a group, or just one.
+outputs. backward.py has the pass itself, and plain_forms.py what gathers and reductions add to it.
 """
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from gemmery.errors import ConfigError
-from gemmery.expr.derivative import Rule, as_function, pullback, replay, traced_rules, values_of
+from gemmery.expr.derivative import Rule, traced_rules
 from gemmery.expr.program import INPUT, OPS, Program
-from gemmery.interop import is_column_major
+from gemmery.interop import plain_forms
+from gemmery.interop.backward import Backward, Library, columns_of
 from gemmery.interop.epilogue_gradient import (
     Differentiated,
-    backward_program,
     forward_program,
     saved_count,
     with_least_saved,
@@ -27,31 +25,10 @@ from gemmery.ops import BUILT_IN
 from gemmery.problem import dtypes
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.limits import MAX_ARRAYS
-from gemmery.problem.operands import Mapped
-from gemmery.problem.products.registry import product_of
-from gemmery.problem.signature import ALPHA, BETA, MATMUL, QUANTIZE, Places
-from gemmery.runtime.call import Call, Options, bind, bind_grouped
+from gemmery.problem.signature import QUANTIZE, Places
+from gemmery.runtime.call import Call
 
-Column = list[Any]
 _DIFFERENTIABLE = (dtypes.F64, dtypes.F32, *dtypes.HALVES)
-
-
-class Library(Protocol):
-    """Beyond this, arrays need only shape, dtype, mT, slicing, reshape and *."""
-
-    @property
-    def run(self) -> Callable[[Call], list[Any]]: ...
-
-    def cast(self, array: Any, dtype: Any) -> Any: ...
-
-    def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
-        """Undoes broadcasting, with a fixed order of additions."""
-
-    def ones(self, like: Any, shape: Sequence[int]) -> Any: ...
-
-    def zeros_like(self, array: Any) -> Any: ...
-
-    def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any: ...
 
 
 class Tape(NamedTuple):
@@ -107,6 +84,9 @@ def _differentiated(call: Call, tape: Tape) -> Differentiated:
 
 def saving(call: Call, tape: Tape) -> Call:
     """The forward pass, with what the backward pass needs as further outputs."""
+    if call.signature.reduces:  # The backward pass computes the matrix again.
+        _differentiated(plain_forms.without_reductions(call), tape)
+        return call._replace(numbers=call.numbers[: call.signature.numbers])
     epilogue, signature = _differentiated(call, tape), call.signature
     if not saved_count(epilogue) or signature.symmetric:  # A promise is about the results alone: see `backward`.
         return call._replace(numbers=call.numbers[: signature.numbers])
@@ -120,6 +100,8 @@ def saving(call: Call, tape: Tape) -> Call:
 
 def reads_a(call: Call, tape: Tape) -> bool:
     """Whether a derivative of any order needs more of A than its shape."""
+    if call.signature.reduces or call.signature.gathers:
+        return True
     of_bs = tape.needed[call.members : len(call.signature.operands) * call.members]
     return bool(any(of_bs) or call.signature.operands[0].function or saved_count(_differentiated(call, tape)))
 
@@ -131,6 +113,11 @@ def backward(
 
     Without `saved`, that is computed again from the inputs, so that this pass can be differentiated too.
     """
+    if call.signature.gathers:
+        return _with_gathers(library, call, tape, saved, of_results)
+    if call.signature.reduces:
+        given = plain_forms.before_reductions(library, call, of_results)
+        return backward(library, plain_forms.without_reductions(call), tape, None, given)
     epilogue, count = _differentiated(call, tape), call.members
     if not saved_count(epilogue):
         saved = ()
@@ -140,14 +127,14 @@ def backward(
     alike = defaultdict(list)
     for member in range(count):
         alike[tuple(each is not None for each in of_results[member::count])].append(member)
-    needs = list(map(any, _columns(tape.needed, count)))
+    needs = list(map(any, columns_of(tape.needed, count)))
     found: dict[int, Any] = {}
     for members in alike.values():
         inputs, own_saved, given = (
-            [[column[member] for member in members] for column in _columns(arrays, count)]
+            [[column[member] for member in members] for column in columns_of(arrays, count)]
             for arrays in (call.inputs, saved, of_results)
         )
-        for index, column in _Backward(library, call, epilogue, inputs).gradients(own_saved, given, needs).items():
+        for index, column in Backward(library, call, inputs).gradients(epilogue, own_saved, given, needs).items():
             found.update(zip((index * count + member for member in members), column, strict=True))
     return [
         None if not needed else found[index] if index in found else library.zeros_like(call.inputs[index])
@@ -155,180 +142,17 @@ def backward(
     ]
 
 
-def _columns(arrays: Sequence[Any], members: int) -> list[Column]:
-    return [list(arrays[start : start + members]) for start in range(0, len(arrays), members)]
-
-
-def _transposed(column: Column) -> Column:
-    return [array.mT for array in column]
-
-
-class _Gradient(NamedTuple):
-    step: int
-    dtype: Any
-
-
-class _Backward:
-    """For members whose results were used alike."""
-
-    def __init__(self, library: Library, call: Call, epilogue: Differentiated, columns: list[Column]) -> None:
-        self.library, self.signature, self.numbers, self.epilogue = library, call.signature, call.numbers, epilogue
-        self.columns, self.members = columns, len(columns[0])
-        self.products = len(self.signature.operands) - 1
-        self.a, self.bs = self.columns[0], self.columns[1 : 1 + self.products]
-        self.dtype, self.ends = self.a[0].dtype, None
-        self.places, self.product = Places.of(self.signature), product_of(self.signature, self.bs[0][0].shape)
-        self.ragged_rows = self.product.cuts_rows
-        if self.places.ends is not None:
-            self.ends = self.columns[self.places.ends][0]
-        elif self.signature.partitions:
-            count, k = self.signature.partitions[0], self.a[0].shape[-1]
-            self.ends = library.partition_ends(self.a[0], count, self.product.k_grain(k), k)
-
-    def gradients(self, saved: list[Column], of_results: list[Column], needs: list[bool]) -> dict[int, Column]:
-        """By the index of the input's column. Those that no gradient reaches are left out."""
-        of_products, found = self._through_epilogue(saved, of_results, needs)
-        found = {index: list(map(self._unbroadcast, column, self.columns[index])) for index, column in found.items()}
-        of_products = {p: [self.library.cast(each, self.dtype) for each in column] for p, column in of_products.items()}
-        if needs[0] and of_products:
-            found[0] = self._of_a(of_products)
-        return found | {1 + p: self._of_b(p, column) for p, column in of_products.items() if needs[1 + p]}
-
-    def _multiply(
-        self, a: Column, b: Column, ragged: bool, c: Column | None = None, args: Sequence[Any] = (), **keywords: Any
-    ) -> list[Column]:
-        if self.product.is_group:
-            return _columns(
-                self.library.run(bind_grouped(a, b, options=Options(c, args=args, **keywords))), self.members
-            )
-        options = Options(c and c[0], args=[arg[0] if isinstance(arg, list) else arg for arg in args], **keywords)
-        product = self.product.differentiated_by if ragged else MATMUL
-        return _columns(self.library.run(bind(product, a[0], b[0], options, self.ends)), 1)
-
-    def _through_epilogue(
-        self, saved: list[Column], of_results: list[Column], needs: list[bool]
-    ) -> tuple[dict[int, Column], dict[int, Column]]:
-        """The gradients of the accumulators, and those of the args and of c by column, all in the results' shape."""
-        used = tuple(column[0] is not None for column in of_results)
-        (program, constants), reached = backward_program(self.epilogue, used)
-        args = [self.columns[place] for place in self.places.args]
-        inputs = [*[[None]] * self.products, *args, *of_results, *saved]
-        steps = dict(zip(reached, program.results, strict=True))
-        wanted = [_Gradient(steps[p], self.dtype) for p in reached if p < self.products]
-        places = [self.places.args[index - self.products] for index in reached if index >= self.products]
-        wanted += [_Gradient(steps[index], inputs[index][0].dtype) for index in reached if index >= self.products]
-        if self.signature.has_c and needs[-1] and not self.signature.zero_beta and 0 in steps:
-            places.append(len(needs) - 1)
-            wanted.append(_Gradient(steps[0], self.columns[-1][0].dtype))
-
-        # The rows past the last end must not reach the gradient of c or of an argument, and only a kernel knows them.
-        may_pass = not (self.ragged_rows and places)
-        found = {
-            each: inputs[program.steps[each.step][1][0]]
-            for each in wanted
-            if may_pass and program.steps[each.step][0] == INPUT
-        }
-        if computed := [each for each in dict.fromkeys(wanted) if each not in found]:
-            results = Program(program.steps, tuple(each.step for each in computed)).pruned()
-            shape = of_results[used.index(True)][0].shape
-            columns = self._elementwise(results, [*self.numbers, *constants], inputs, shape, computed)
-            found |= dict(zip(computed, columns, strict=True))
-        columns, accumulators = [found[each] for each in wanted], [p for p in reached if p < self.products]
-        of_others = dict(zip(places, columns[len(accumulators) :], strict=True))
-        if self.signature.has_c and len(needs) - 1 in of_others:
-            of_others[len(needs) - 1] = [each * self.numbers[BETA] for each in columns[-1]]
-        return dict(zip(accumulators, columns, strict=False)), of_others
-
-    def _elementwise(
-        self, program: Program, numbers: list[float], inputs: list[Column], shape: Any, results: list[_Gradient]
-    ) -> list[Column]:
-        """Runs a program as the epilogue of a product with K = 0."""
-        read = sorted(program.inputs)
-
-        def epilogue(zero: Any, *values: Any) -> tuple[Any, ...]:
-            steps = replay(program, zero.recording, dict(zip(read, values, strict=True)), values_of(numbers))
-            return tuple(steps[result] for result in program.results)
-
-        empty_a = [a[..., :0] for a in self.a]
-        empty_b = [b[..., :0, :] if len(b.shape) > 1 else b[:0] for b in self.bs[0]]
-        if self.product.cuts_k:
-            empty_a = [self.library.ones(self.a[0], (*shape[:2], 0))]
-        args, types = [inputs[index] for index in read], tuple(each.dtype for each in results)
-        return self._multiply(empty_a, empty_b, self.ragged_rows, args=args, epilogue=epilogue, out_dtype=types)
-
-    def _unbroadcast(self, gradient: Any, argument: Any) -> Any:
-        if self.ragged_rows and len(argument.shape) == 3 and argument.shape[0] != 1:
-            if argument.shape[1] != 1:
-                raise ConfigError(
-                    f"an argument with rows for each group, of shape {tuple(argument.shape)}, has no gradient"
-                )
-            ((gradient,),) = self._multiply([self.library.ones(gradient, (1, gradient.shape[0]))], [gradient], True)
-        return self.library.cast(self.library.sum_to(gradient, argument.shape), argument.dtype)
-
-    def _operand(self, index: int, arrays: Column, transposed: bool) -> Column:
-        arrays = _transposed(arrays) if transposed else arrays
-        program = self.signature.operands[index].function
-        function = program and as_function(program, self.numbers)
-        return [Mapped(array, function) for array in arrays] if function else arrays
-
-    def _of_operand(
-        self, index: int, terms: Sequence[tuple[Column, Column]], operand: Column, transposes: bool
-    ) -> Column:
-        """The sum of some products, taken back through the operand's function and its broadcasting.
-
-        With `transposes`, the products give its transpose.
-        """
-        total: Column | None = None
-        keywords: dict[str, Any] = {"alpha": self.numbers[ALPHA], "precision": self.signature.precision}
-        for position, (left, right) in enumerate(terms, 1):
-            is_last = position == len(terms)
-            keywords["out_dtype"] = self.dtype if is_last else dtypes.accumulator_type(dtype_of(self.dtype, "a")).name
-            if is_last and (program := self.signature.operands[index].function):
-                keywords["epilogue"] = _through(program, self.numbers, self.epilogue.rules)
-                keywords["args"] = [_transposed(operand) if transposes else operand]
-            (total,) = self._multiply(left, right, self.ends is not None, total, **keywords)
-        assert total
-        return [
-            self.library.sum_to(each.mT if transposes else each, matrix.shape).reshape(given.shape)
-            for each, matrix, given in zip(total, operand, self.columns[index], strict=True)
-        ]
-
-    def _matrices(self, of_products: Column, b: Column) -> tuple[Column, Column, Column]:
-        """A, B and the accumulators' gradient, with vectors as matrices."""
-        shape = tuple(of_products[0].shape)
-        if len(b[0].shape) == 1:
-            b, shape = [b[0][:, None]], (*shape, 1)
-        if len(self.a[0].shape) == 1:
-            return [self.a[0][None]], b, [of_products[0].reshape((*shape[:-1], 1, shape[-1]))]
-        return self.a, b, of_products if self.members > 1 else [of_products[0].reshape(shape)]
-
-    def _of_a(self, of_products: dict[int, Column]) -> Column:
-        by_k, terms = self.product.cuts_k, []
-        for p, of_product in of_products.items():
-            a, b, gradient = self._matrices(of_product, self.bs[p])
-            if by_k:  # Each slice of K is a group of rows of the transpose.
-                terms.append((self._operand(1 + p, b, False), _transposed(gradient)))
-            else:
-                terms.append((gradient, self._operand(1 + p, b, True)))
-        return self._of_operand(0, terms, a, by_k)
-
-    def _of_b(self, p: int, of_product: Column) -> Column:
-        a, b, gradient = self._matrices(of_product, self.bs[p])
-        if self.ends is None and len(b[0].shape) == 2 and len(a[0].shape) > 2:  # One tall product sums over the batch.
-            rows = math.prod(a[0].shape[:-1])
-            a, gradient = ([column[0].reshape((rows, column[0].shape[-1]))] for column in (a, gradient))
-        # A gradient in its weight's own layout saves the optimiser a copy.
-        transposes = is_column_major(b[0]) and not self.product.cuts_k
-        if transposes:
-            term = _transposed(gradient), self._operand(0, a, False)
-        else:
-            term = self._operand(0, a, True), gradient
-        return self._of_operand(1 + p, [term], b, transposes)
-
-
-def _through(program: Program, numbers: Sequence[float], rules: Sequence[Rule]) -> Callable[[Any, Any], Any]:
-    def epilogue(gradient: Any, x: Any) -> Any:
-        (found,) = pullback(program, values_of(numbers), [x], [gradient], rules)
-        return 0 if found is None else found
-
-    return epilogue
+def _with_gathers(
+    library: Library, call: Call, tape: Tape, saved: Sequence[Any] | None, of_results: Sequence[Any]
+) -> list[Any]:
+    gathered, inputs = plain_forms.gathered_places(call), list(call.inputs)
+    for at, (index, axis) in gathered.items():
+        inputs[at] = plain_forms.along(axis, library.take_rows, inputs[at], inputs[index])
+    kept = sorted(set(range(len(inputs))) - {index for index, _ in gathered.values()})
+    plain = call._replace(signature=plain_forms.without_gathers(call.signature), inputs=[inputs[at] for at in kept])
+    own = backward(library, plain, Tape(tape.rules, tuple(tape.needed[at] for at in kept)), saved, of_results)
+    found = dict(zip(kept, own, strict=True))
+    for at, (index, axis) in gathered.items():
+        if found[at] is not None:
+            found[at] = plain_forms.along(axis, library.add_rows, found[at], inputs[index], call.inputs[at].shape[axis])
+    return [found.get(at) for at in range(len(inputs))]

@@ -12,9 +12,14 @@ K = "K"
 Axis = int | str | None
 
 
+def is_stackable(signature: Signature) -> bool:
+    """Whether its arrays may be stacked along a new batch axis."""
+    return signature.product == MATMUL and not any(each.scale_array or each.gathered for each in signature.operands)
+
+
 def is_shardable(signature: Signature) -> bool:
-    """Whether its arrays may be cut, or stacked, along the axes of the result."""
-    return signature.product == MATMUL and not any(operand.scale_array for operand in signature.operands)
+    """Whether they may be cut along the axes of the result too."""
+    return is_stackable(signature) and not signature.reduces
 
 
 def axes_of(signature: Signature, shapes: Sequence[Sequence[int]]) -> list[list[Axis]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from gemmery.kernels.schema import Address, Packed
 from gemmery.kernels.source import Source
@@ -13,8 +14,7 @@ from gemmery.problem.view import WORKSPACE
 _WORKSPACE_ALIGNMENT = 256
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     source: Source
     params: Packed
     blocks: int

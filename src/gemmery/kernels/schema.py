@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -39,18 +38,23 @@ class TensorMap(NamedTuple):
     rounds_to_tf32: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Packed:
     """Bytes, with the places, as byte offsets, that wait for a call's addresses."""
 
     data: bytearray
     addresses: list[tuple[int, tuple[int, int]]] = field(default_factory=list)
     maps: list[tuple[int, TensorMap]] = field(default_factory=list)
+    address_table: NDArray[np.int64] | None = None
+    """More addresses, for a group: a row of places, one of buffers, and one of offsets."""
 
     def put(self, at: int, other: Packed) -> None:
         """Overwrites, or appends."""
         self.data[at : at + len(other.data)] = other.data
-        self.addresses += [(at + place, address) for place, address in other.addresses]
+        for place, address in other.addresses:
+            self.addresses.append((at + place, address))
+        if other.address_table is not None:
+            self.address_table = other.address_table + np.array([[at], [0], [0]])
 
 
 class Struct:
@@ -97,11 +101,10 @@ class Struct:
             rows[:, at : at + struct.calcsize(code)].view(code)[:, 0] = value
 
         self._write(pattern, 0, values, write)
-        table, starts = Packed(bytearray(rows)), np.arange(len(members)) * self.size
-        for at, (buffer, offset) in pattern.addresses:
-            own = zip((buffer * group_size + members).tolist(), itertools.repeat(offset))
-            table.addresses += zip((starts + at).tolist(), own, strict=True)
-        return table
+        places, buffers, offsets = np.array([(at, *address) for at, address in pattern.addresses]).T
+        starts = np.arange(len(members))[:, None] * self.size
+        table = np.broadcast_arrays(starts + places, members[:, None] + buffers * group_size, offsets)
+        return Packed(bytearray(rows), address_table=np.stack(table).reshape(3, -1))
 
     def _write(self, packed: Packed, base: int, values: Mapping[str, Any], write: Callable[..., None]) -> None:
         for key, value in values.items():
@@ -113,7 +116,9 @@ class Struct:
                 packed.put(at, value)
             else:
                 for item in value if size else (value,):
-                    if type(item) is Address:
+                    if type(item) is Packed:
+                        packed.put(at, item)
+                    elif type(item) is Address:
                         packed.addresses.append((at, item))
                     elif type(item) is TensorMap:
                         packed.maps.append((at, item))

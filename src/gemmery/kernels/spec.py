@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -118,8 +118,10 @@ class KernelSpec(Parts, ABC):
         return sum(self.tile_bytes)
 
     @property
-    def order_of_additions(self) -> tuple[int, int]:
+    def order_of_additions(self) -> tuple[Any, ...]:
         """Kernels of one mainloop give equal bits if they agree in this."""
+        if self.epilogue.sink.orders_additions:
+            return self.warps, self.tile
         return self.warps[2], self.tile[2] if self.operands.promoted or self.warps[2] > 1 else 0
 
     # ---- Launching
@@ -178,10 +180,10 @@ class KernelSpec(Parts, ABC):
         m, n = self.cluster
         return {"cluster_m": m, "cluster_n": n, "clusters": self.resident_clusters, "band": self.band}
 
-    def copy_accesses(self) -> float:
+    def copy_accesses(self, sides: Iterable[int] = (0, 1)) -> float:
         """A warpgroup's accesses in one K step. Those that go through registers count four times."""
         total = 0.0
-        for side in (0, 1):
+        for side in sides:
             tile, copy = self.shared_tile(side), self.thread_copy(side)
             accesses = tile.extent * tile.parts * tile.depth / copy.vector / WARPGROUP
             total += accesses * (1 if copy.asynchronous else 4) * max(1, 4 / copy.lanes)

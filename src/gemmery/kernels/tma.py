@@ -4,6 +4,7 @@ from gemmery.kernels.schema import Address, TensorMap
 from gemmery.problem.view import WIDEST_ACCESS, View
 
 MAX_STRIDE = 1 << 40
+_new = tuple.__new__  # Quicker than a NamedTuple's own constructor, and every new size comes through here.
 
 
 def can_load(view: View, inner: int) -> bool:
@@ -24,14 +25,12 @@ def can_store(view: View) -> bool:
 
 def tensor_map(view: View, inner: int, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
     """`box` is (along, across) the inner axis. Its lines are swizzled at their own width."""
-    axes = (-3 - inner, *range(len(view.shape) - 2))
-    line_bytes = box[0] * view.dtype.size
-    return TensorMap(
-        Address(view.buffer, view.offset),
-        view.dtype,
-        extents=(view.shape[inner], *(view.shape[axis] if view.strides[axis] else 1 for axis in axes)),
-        strides=tuple(view.strides[axis] * view.dtype.size or WIDEST_ACCESS for axis in axes),
-        box=box + (1,) * (len(axes) - 1),
-        swizzle=line_bytes if line_bytes > WIDEST_ACCESS else 0,
-        rounds_to_tf32=rounds_to_tf32,
-    )
+    buffer, dtype, (*of_batch, rows, columns), strides, _, offset = view
+    along, across = (columns, rows) if inner == -1 else (rows, columns)
+    extents, steps, line_bytes = [along], [], box[0] * dtype.size
+    for extent, stride in zip((across, *of_batch), (strides[-3 - inner], *strides[:-2]), strict=True):
+        extents.append(extent if stride else 1)
+        steps.append(stride * dtype.size or WIDEST_ACCESS)
+    whole_box, swizzle = box + (1,) * len(of_batch), line_bytes if line_bytes > WIDEST_ACCESS else 0
+    fields = _new(Address, (buffer, offset)), dtype, tuple(extents), tuple(steps), whole_box, swizzle, rounds_to_tf32
+    return _new(TensorMap, fields)

@@ -55,6 +55,7 @@ FP8 = (E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ)
 FLOATS = (F64, F32, *HALVES, *FP8)
 OPERAND_TYPES = (*FLOATS, I8)
 OUTPUT_TYPES = (*OPERAND_TYPES, I32)
+INDEX_TYPES = (I32, I64)
 ALL_TYPES = (*OUTPUT_TYPES, I64, BOOL)
 
 _BY_NAME = {name: dtype for dtype in ALL_TYPES for name in (dtype.name, dtype.short)} | {

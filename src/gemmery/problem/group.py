@@ -97,16 +97,7 @@ class Group(Sequence[Member]):
         if not 0 <= index < self._count:
             raise IndexError(index)
         if index not in self._members:
-            try:
-                member = self._build(index)
-                if index and member.dtypes != self[0].dtypes:
-                    raise DTypeError(
-                        f"its arrays are {member.dtypes}, but those of problem 0 are {self[0].dtypes}: "
-                        "a group shares its types"
-                    )
-            except GemmError as error:
-                raise type(error)(f"problem {index}: {error}") from None
-            self._members[index] = member
+            self._members[index] = checked_member(self._build, index, self[0] if index else None)
         return self._members[index]
 
     def columns(self, indices: Integers, seen: dict[int, Problem], swapped: bool) -> Columns:
@@ -129,6 +120,18 @@ class Group(Sequence[Member]):
             each._replace(view=each.view._replace(shape=shapes[i > 0])) for i, each in enumerate(problem.operands)
         )
         return Columns(problem.with_arrays(a, bs, problem.outs, problem.args), indices, self._count)
+
+
+def checked_member(build: Callable[[int], Member], index: int, first: Member | None) -> Member:
+    try:
+        member = build(index)
+        if first and member.dtypes != first.dtypes:
+            raise DTypeError(
+                f"its arrays are {member.dtypes}, but those of problem 0 are {first.dtypes}: a group shares its types"
+            )
+    except GemmError as error:
+        raise type(error)(f"problem {index}: {error}") from None
+    return member
 
 
 def _last_two(rows: list[Any], filler: int) -> Integers:

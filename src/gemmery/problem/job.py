@@ -10,6 +10,7 @@ from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import Problem
 from gemmery.problem.products.ragged import check_ends
 from gemmery.problem.quantization import Quantization
+from gemmery.problem.routines import Routine
 from gemmery.problem.signature import GROUPED, Signature
 from gemmery.problem.view import View
 
@@ -18,7 +19,7 @@ from gemmery.problem.view import View
 class Member:
     """One problem, with the views of its buffers as the caller has them: the inputs, then the outputs."""
 
-    problem: Problem | Quantization
+    problem: Problem | Quantization | Routine
     views: tuple[View, ...]
     outputs: int
 
@@ -52,7 +53,7 @@ class Job:
 
     @property
     def problems(self) -> list[Problem]:
-        """Empty for a quantization."""
+        """Empty for a quantization or a routine."""
         return [member.problem for member in self.members if isinstance(member.problem, Problem)]
 
     @property

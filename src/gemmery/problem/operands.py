@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 
@@ -32,6 +32,34 @@ class Scaled:
         return Scaled(_transposed(self.values), _transposed(self.scale))
 
     T = mT
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered:
+    """values[index], for a matrix and a vector of integers, which is never copied.
+
+    An index out of range, a negative one too, gives a row of zeros and reads nothing.
+    """
+
+    values: Any
+    index: Any
+    axis: int = field(default=-2, kw_only=True)
+    """-1 in a transposed one, whose index picks columns."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return gathered_shape(self.values.shape, self.index.shape, self.axis)
+
+    @property
+    def mT(self) -> Gathered:  # noqa: N802
+        return Gathered(_transposed(self.values), self.index, axis=-3 - self.axis)
+
+    T = mT
+
+
+def gathered_shape(values: Sequence[Any], index: Sequence[Any], axis: int) -> tuple[Any, ...]:
+    """Its sizes may be symbolic."""
+    return (*index, *values[1:]) if axis == -2 else (*values[:-1], *index)
 
 
 @dataclass(frozen=True, eq=False)

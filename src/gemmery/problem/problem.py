@@ -21,6 +21,14 @@ MAX_BATCH_RANK = 3
 """A tensor map has five axes, and a matrix takes two."""
 
 
+class Gather(NamedTuple):
+    indices: View
+    """A vector, with an entry for each row of the operand, or for each K."""
+    along_k: bool
+    bound: int
+    """How many there are to pick from."""
+
+
 class Operand(NamedTuple):
     view: View
     """(*batch, M or N, K). B is held transposed, so that the two operands are alike."""
@@ -28,9 +36,11 @@ class Operand(NamedTuple):
     scale: View | None = None
     """Block scales: (*batch, one for each `grain` rows, one for each SCALE_BLOCK of K)."""
     grain: int = 0
+    gather: Gather | None = None
+    """The view then has the index's length along that axis, and the stride of what it picks from."""
 
     def map_views(self, change: Callable[[View], View]) -> Operand:
-        return Operand(change(self.view), self.function, self.scale and change(self.scale), self.grain)
+        return Operand(change(self.view), self.function, self.scale and change(self.scale), self.grain, self.gather)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -76,7 +86,9 @@ class Problem:
 
     @property
     def epilogue_types(self) -> EpilogueTypes:
-        args, outs = (tuple(view.dtype for view in views) for views in (self.args, self.outs))
+        pairs = itertools.zip_longest(self.outs, self.product.reductions)
+        outs = tuple([out.dtype for out, reduction in pairs if not (reduction and reduction.gives_index)])
+        args = tuple([arg.dtype for arg in self.args])
         return epilogue_types(self.program, self.compute, len(self.bs), args, outs)
 
     @property
@@ -99,6 +111,28 @@ class Problem:
     def map_views(self, change: Callable[[View], View]) -> Problem:
         bs = [b.map_views(change) for b in self.bs]
         return self.with_arrays(self.a.map_views(change), bs, map(change, self.outs), map(change, self.args))
+
+    def of_member(self, index: int, count: int) -> Problem:
+        """With the numbers that its buffers have among those of a whole group."""
+
+        def moved(view: View) -> View:
+            return view._replace(buffer=view.buffer * count + index)
+
+        own = self.map_views(moved)
+        a, *bs = (
+            x._replace(gather=x.gather and x.gather._replace(indices=moved(x.gather.indices))) for x in own.operands
+        )
+        return own.with_arrays(a, bs, own.outs, own.args)
+
+    def resized(self, axis: int, extent: int) -> Problem:
+        """With another M (-2) or N (-1), and the same strides. It must have no block scales."""
+        a, bs = self.a, self.bs
+        if axis == -2:
+            a = Operand(a.view.resized(-2, extent), *a[1:])
+        else:
+            bs = tuple([Operand(b.view.resized(-2, extent), *b[1:]) for b in bs])
+        outs, args = ([view.resized(axis, extent) for view in views] for views in (self.outs, self.args))
+        return self.with_arrays(a, bs, outs, args)
 
     def simplified(self) -> Iterator[Problem]:
         """The same work with one to MAX_BATCH_RANK batch axes: as one problem, unless there are too many."""
@@ -128,7 +162,7 @@ class Problem:
         if (
             not self.product.stacks_rows
             or any(b.view.strides[axis] for b in self.bs)
-            or any(operand.scale for operand in self.operands)
+            or any(operand.scale or operand.gather for operand in self.operands)
             or not all(_adjoin(view, axis) for view in by_row)
             or self.batch[axis] * self.m > MAX_EXTENT
         ):

@@ -4,9 +4,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from gemmery.expr.program import Program
+from gemmery.expr.reductions import reductions_of
 
 MATMUL, GROUPED, RAGGED, PARTITIONED = "matmul", "grouped_matmul", "ragged_matmul", "partitioned_matmul"
-QUANTIZE = "quantize"
+QUANTIZE, ROUTINE = "quantize", "routine"
 ALPHA, BETA = 0, 1
 """Their places among a call's numbers."""
 
@@ -17,6 +18,8 @@ class OperandSignature(NamedTuple):
     scale_array: bool = False
     scale_number: int | None = None
     function: Program | None = None
+    gathered: int = 0
+    """The axis of the caller's array, -2 or -1, along which an index picks. 0 without one."""
 
     @property
     def is_scaled(self) -> bool:
@@ -42,7 +45,15 @@ class Signature(NamedTuple):
     partitions: tuple[int, int] | None = None
     """The count, and the multiple."""
     block: tuple[Any, ...] | None = None
-    """For quantize, whose one operand is x."""
+    """For quantize, whose one operand is x. For a routine, which has only args, its name and its settings."""
+
+    @property
+    def gathers(self) -> bool:
+        return any([operand.gathered for operand in self.operands])
+
+    @property
+    def reduces(self) -> bool:
+        return self.epilogue is not None and any(reductions_of(self.epilogue))
 
 
 class Places(NamedTuple):
@@ -50,6 +61,7 @@ class Places(NamedTuple):
 
     operands: tuple[int, ...]
     scales: tuple[int | None, ...]
+    indices: tuple[int | None, ...]
     ends: int | None
     args: tuple[int, ...]
     c: int | None
@@ -66,15 +78,17 @@ class Places(NamedTuple):
             return len(labels) - 1
 
         names = ["x"] if signature.product == QUANTIZE else ["a", *_numbered("b", len(signature.operands) - 1)]
-        operands, scales = [], []
+        names, operands, scales = names[: len(signature.operands)], [], []
         for name, operand in zip(names, signature.operands, strict=True):
             operands.append(place(name))
             scales.append(place(f"the scale of {name}") if operand.scale_array else None)
+        pairs = zip(names, signature.operands, strict=True)
+        indices = tuple([place(f"the index of {name}") if operand.gathered else None for name, operand in pairs])
         ends = place("ends") if signature.product == RAGGED else None
         args = tuple(place(f"array {index} of args") for index in range(signature.args))
         c = place("c") if signature.has_c else None
         outs = tuple(map(place, _numbered("out", len(signature.out_dtypes))))
-        return Places(tuple(operands), tuple(scales), ends, args, c, outs, tuple(labels))
+        return Places(tuple(operands), tuple(scales), indices, ends, args, c, outs, tuple(labels))
 
     @property
     def inputs(self) -> int:

@@ -7,20 +7,22 @@ from functools import lru_cache
 from typing import Any
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
-from gemmery.problem import dtypes
+from gemmery.expr.reductions import Reduction
+from gemmery.problem import dtypes, reduced
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.full_program import full_program
 from gemmery.problem.geometry import Geometry, as_rows_of_k
-from gemmery.problem.group import Group
+from gemmery.problem.group import Group, checked_member
 from gemmery.problem.job import Job, Member
 from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
 from gemmery.problem.overlap import overlaps_itself
-from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
+from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Gather, Operand, Problem
 from gemmery.problem.products import symmetric
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
-from gemmery.problem.signature import GROUPED, QUANTIZE, Places, Signature, places_of
+from gemmery.problem.routines import Routine
+from gemmery.problem.signature import GROUPED, QUANTIZE, ROUTINE, Places, Signature, places_of
 from gemmery.problem.view import View
 
 PRECISIONS = {"tf32": (dtypes.F32,), "bf16x6": (dtypes.F32,), "fast_accumulate": dtypes.FP8}
@@ -40,6 +42,9 @@ def build_job(
     def build(index: int) -> Member:
         return build_member(signature, views_of(layouts[index::count]), own_transpose)
 
+    if signature.product == GROUPED and not product_of(signature, ()).is_group:
+        first = checked_member(build, 0, None)
+        return Job(signature, [first, *(checked_member(build, index, first) for index in range(1, count))])
     if signature.product == GROUPED:
         return Job(signature, Group(signature, layouts, count, strides_in_bytes, build))
     return Job(signature, [build(0)], own_transpose)
@@ -50,12 +55,15 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     """`views` may stop before the outputs, which are then laid out packed."""
     if signature.product == QUANTIZE:
         return Member(*quantization_of(signature, views), len(signature.out_dtypes))
-    places = places_of(signature)
+    if signature.product == ROUTINE:
+        return Member(routine := Routine.of(signature, views), (*routine.inputs, *routine.outs), len(routine.outs))
+    places, given = places_of(signature), views
+    views, gathers = _gathered(signature, places, views)
     default_type = _check_operands(views, places)
     a, b = (views[place] for place in places.operands[:2])
     ends = None if places.ends is None else views[places.ends]
     if ends:
-        dtype_of(ends.dtype, "ends", (dtypes.I32, dtypes.I64))
+        dtype_of(ends.dtype, "ends", dtypes.INDEX_TYPES)
     geometry = Geometry.of(product_of(signature, b.shape), a, b, ends)
 
     args = [geometry.output(views[place], places.labels[place]) for place in places.of_result]
@@ -64,12 +72,16 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     if signature.zero_alpha:
         unread |= {factor for factor in factors if factor is not None}
     no_groups = geometry.product.cuts_rows and ends is not None and ends.shape == (0,)
-    outs = _outputs(signature, places, views, geometry, default_type)
+    operands = [
+        each._replace(gather=gather) if gather else each for each, gather in zip(operands, gathers, strict=True)
+    ]
+    reductions = reduced.checked(signature, geometry)
+    outs = _outputs(signature, places, views, geometry, default_type, reductions)
     problem = Problem(
-        product=geometry.product,
+        product=reduced.reducing(geometry, reductions) if any(reductions) else geometry.product,
         a=operands[0],
         bs=tuple(operands[1:]),
-        outs=tuple(geometry.output(out, "out") for out in outs),
+        outs=tuple(reduced.spread(out, each, geometry) for out, each in zip(outs, reductions, strict=True)),
         args=tuple(args),
         program=full_program(signature, tuple(factors)),
         numbers=signature.numbers,
@@ -84,7 +96,31 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     elif own_transpose:
         problem = symmetric.where_seen(problem, len(places.of_result))
     check_launches(problem)
-    return Member(problem, (*views[: places.inputs], *outs), len(outs))
+    return Member(problem, (*given[: places.inputs], *outs), len(outs))
+
+
+def _gathered(
+    signature: Signature, places: Places, views: tuple[View, ...]
+) -> tuple[tuple[View, ...], list[Gather | None]]:
+    """The views, with each gathered operand in the shape that its index gives it."""
+    seen, gathers = list(views), list[Gather | None]()
+    for operand, place, at in zip(signature.operands, places.operands, places.indices, strict=True):
+        if at is None:
+            gathers.append(None)
+            continue
+        values, index, axis = views[place], views[at], operand.gathered
+        if (len(values.shape), len(index.shape)) != (2, 1) or axis not in (-2, -1):
+            raise ShapeError(
+                f"Gathered takes a matrix and a vector of indices, but {places.labels[place]} has shapes "
+                f"{values.shape} and {index.shape}: reshape them, and then the result"
+            )
+        if values.shape[axis] > MAX_EXTENT:
+            raise ShapeError(f"Gathered picks among {MAX_EXTENT:,} rows at most, not {values.shape[axis]:,}")
+        seen[place] = values.resized(axis, index.shape[0])
+        gathers.append(Gather(index, along_k=(axis == -1) == (not gathers), bound=values.shape[axis]))
+    if len({gather.indices.dtype for gather in gathers[1:] if gather}) > 1:
+        raise DTypeError("the indices of all Bs must have one type")
+    return tuple(seen), gathers
 
 
 def _check_operands(views: tuple[View, ...], places: Places) -> DType:
@@ -168,17 +204,25 @@ def _scale_of(
 
 
 def _outputs(
-    signature: Signature, places: Places, views: tuple[View, ...], geometry: Geometry, default_type: DType
+    signature: Signature,
+    places: Places,
+    views: tuple[View, ...],
+    geometry: Geometry,
+    default_type: DType,
+    reductions: Sequence[Reduction | None],
 ) -> list[View]:
     outs = []
-    for buffer, asked in zip(places.outs, signature.out_dtypes, strict=True):
-        label = places.labels[buffer]
-        wanted = None if asked is None else dtype_of(asked, "out_dtype", dtypes.OUTPUT_TYPES)
-        out = views[buffer] if buffer < len(views) else View.packed(buffer, wanted or default_type, geometry.result)
-        if dtype_of(out.dtype, label, dtypes.OUTPUT_TYPES) is not (wanted or out.dtype):
+    groups = () if places.ends is None else views[places.ends].shape
+    for buffer, asked, reduction in zip(places.outs, signature.out_dtypes, reductions, strict=True):
+        label, shape = places.labels[buffer], reduced.shape_of(geometry.product, geometry.result, groups, reduction)
+        allowed = dtypes.INDEX_TYPES if reduction and reduction.gives_index else dtypes.OUTPUT_TYPES
+        wanted = None if asked is None else dtype_of(asked, "out_dtype", allowed)
+        default = reduced.default_type(default_type, reduction)
+        out = views[buffer] if buffer < len(views) else View.packed(buffer, wanted or default, shape)
+        if dtype_of(out.dtype, label, allowed) is not (wanted or out.dtype):
             raise DTypeError(f"{label} is {out.dtype}, but out_dtype is {wanted}: leave out_dtype out")
-        if out.shape != geometry.result:
-            raise ShapeError(f"{label} has shape {out.shape}, but the result has {geometry.result}")
+        if out.shape != shape:
+            raise ShapeError(f"{label} has shape {out.shape}, but the result has {shape}")
         if overlaps_itself(out):
             raise ShapeError(
                 f"{label} overlaps itself (strides {out.strides}), as a broadcast view does: pass a real array"

@@ -47,6 +47,13 @@ class View(NamedTuple):
     def laid_out(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
         return _new(View, (self.buffer, self.dtype, shape, strides, self.misalignment, self.offset))
 
+    def resized(self, axis: int, extent: int) -> View:
+        """With the same strides. `axis` is -1 or -2."""
+        buffer, dtype, shape, *rest = self
+        return _new(
+            View, (buffer, dtype, (*shape[:-2], *((extent, shape[-1]) if axis == -2 else (shape[-2], extent))), *rest)
+        )
+
     @staticmethod
     def packed(buffer: int, dtype: DType, shape: tuple[int, ...]) -> View:
         return View.of(buffer, dtype, shape, packed_strides(shape))

@@ -13,15 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.expr.program import Program
 from gemmery.expr.recording import NUMBER_TYPES
+from gemmery.expr.reductions import reductions_of
 from gemmery.expr.trace import trace
 from gemmery.kernels.config import Config
 from gemmery.problem.arithmetic import whole_number
-from gemmery.problem.operands import Mapped, Scaled
+from gemmery.problem.operands import Gathered, Mapped, Scaled
 from gemmery.problem.signature import GROUPED, MATMUL, PARTITIONED, RAGGED, OperandSignature, Signature, changed
 
-_PLAIN_PAIR = OperandSignature(), OperandSignature()
-_COMPOUND = frozenset((tuple, Scaled, Mapped))
+_PLAIN, _SCALED_BY_ARRAY = OperandSignature(), OperandSignature(scale_array=True)
+_PLAIN_PAIR = _PLAIN, _PLAIN
+_COMPOUND = frozenset((tuple, Scaled, Mapped, Gathered))
 _new = tuple.__new__  # Three times as fast as a NamedTuple's own constructor.
 
 
@@ -136,7 +139,7 @@ def bind(
         out_dtypes = (
             tuple(_for_each_output("out_dtype", out_dtype, outputs))
             if type(out_dtype) in (tuple, list)
-            else (out_dtype,) * outputs
+            else _shared(out_dtype, program, outputs)
         )
     else:
         outs, out_dtypes = None if out is None else [out], (out_dtype,)
@@ -200,6 +203,13 @@ def _check_plain(*options: Any) -> None:
             raise DTypeError(f"out_dtype, precision and batch_invariant each take one plain value, not a {kind}")
 
 
+def _shared(out_dtype: Any, program: Program | None, outputs: int) -> tuple[Any, ...]:
+    """One type for several outputs does not apply to indices."""
+    if out_dtype is None or program is None:
+        return (out_dtype,) * outputs
+    return tuple([None if each and each.gives_index else out_dtype for each in reductions_of(program)])
+
+
 def _for_each_output(name: str, given: Any, outputs: int) -> list[Any]:
     if type(given) not in (tuple, list) or len(given) != outputs:
         raise ShapeError(f"this call has {outputs} output(s), so {name} must be a tuple of {outputs}")
@@ -210,30 +220,46 @@ def _operands(a: Any, b: Any, c: Any, inputs: list[Any], numbers: list[float]) -
     bs = b if type(b) is tuple else (b,)
     if type(a) is tuple or not bs:
         raise DTypeError("a is one array, and b is one array or a tuple of at least one")
-    if len(bs) > 1 and c is not None:
+    if len(bs) > 1:
+        _check_alike(bs, c)
+    signatures: list[OperandSignature] = []
+    indices = []
+    for operand in (a, *bs):
+        kind = type(operand)
+        inputs.append(operand.values if kind in _COMPOUND and kind is not tuple else operand)
+        if type(inputs[-1]) in _COMPOUND and kind is not tuple:
+            raise DTypeError(f"a {kind.__name__} holds a plain array, not a {type(inputs[-1]).__name__}")
+        if kind is Scaled and isinstance(operand.scale, NUMBER_TYPES):
+            signatures.append(OperandSignature(scale_number=len(numbers)))
+            numbers.append(float(operand.scale))
+        elif kind is Scaled:
+            inputs.append(operand.scale)
+            signatures.append(_SCALED_BY_ARRAY)
+        elif kind is Gathered:
+            indices.append(operand.index)
+            signatures.append(OperandSignature(gathered=operand.axis))
+        elif kind is Mapped:
+            signatures.append(signatures[1] if len(signatures) > 1 else _mapped(operand, numbers))
+        else:
+            signatures.append(_PLAIN)
+    inputs += indices
+    return tuple(signatures)
+
+
+def _check_alike(bs: tuple[Any, ...], c: Any) -> None:
+    if c is not None:
         raise ConfigError("c needs a single B: pass it in args=, and add it in the epilogue")
     if len({operand.function if type(operand) is Mapped else None for operand in bs}) > 1:
         raise ConfigError("all Bs must be Mapped by one function, or none of them")
-    signatures: list[OperandSignature] = []
-    for operand in (a, *bs):
-        compound = type(operand) in (Scaled, Mapped)
-        inputs.append(operand.values if compound else operand)
-        if type(operand) is Mapped:
-            function, several = (
-                (signatures[1].function, False)
-                if len(signatures) > 1
-                else trace(operand.function, "Mapped's function", [None], numbers)
-            )
-            if several:
-                raise ConfigError("Mapped's function must return one value, not a tuple")
-            signatures.append(OperandSignature(function=function))
-        elif compound and isinstance(operand.scale, NUMBER_TYPES):
-            signatures.append(OperandSignature(scale_number=len(numbers)))
-            numbers.append(float(operand.scale))
-        else:
-            inputs += [operand.scale] if compound else []
-            signatures.append(OperandSignature(scale_array=compound))
-    return tuple(signatures)
+    if len({operand.axis if type(operand) is Gathered else None for operand in bs}) > 1:
+        raise ConfigError("all Bs must be Gathered along one axis, or none of them")
+
+
+def _mapped(operand: Mapped, numbers: list[float]) -> OperandSignature:
+    function, several = trace(operand.function, "Mapped's function", [None], numbers)
+    if several:
+        raise ConfigError("Mapped's function must return one value, not a tuple")
+    return OperandSignature(function=function)
 
 
 def bind_grouped(a: Any, b: Any, *, options: Options) -> Call:
@@ -284,6 +310,9 @@ def _column_of(name: str, members: Sequence[Any]) -> Any:
         return tuple(_column_of(name, column) for column in zip(*members, strict=True))
     if kinds == {Mapped} and all(member.function is first.function for member in members):
         return Mapped(_Column([member.values for member in members]), first.function)
+    if kinds == {Gathered} and all(member.axis == first.axis for member in members):
+        values, indices = [member.values for member in members], [member.index for member in members]
+        return Gathered(_Column(values), _Column(indices), axis=first.axis)
     if kinds == {Scaled}:
         scales = [member.scale for member in members]
         numbers = {float(scale) if isinstance(scale, NUMBER_TYPES) else None for scale in scales}
@@ -293,5 +322,5 @@ def _column_of(name: str, members: Sequence[Any]) -> Any:
             )
     raise DTypeError(
         f"the entries of {name} must be alike: all arrays, tuples of one length, Mapped by one function, "
-        "or Scaled by arrays or by one number"
+        "Gathered along one axis, or Scaled by arrays or by one number"
     )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, cast
 
@@ -14,6 +16,7 @@ from gemmery.problem.group import Group
 from gemmery.problem.job import Job
 from gemmery.problem.overlap import Overlaps
 from gemmery.problem.signature import RAGGED
+from gemmery.problem.view import View, packed_strides
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Piece
 from gemmery.runtime.backend import Executable
 from gemmery.runtime.call import Call
@@ -27,18 +30,23 @@ class Launcher:
     """It holds no array. A library that allocates for itself, as JAX does, runs the `executable` directly."""
 
     def __init__(
-        self, request: Request, job: Job, choices: list[Choice], launches: LaunchList, executable: Executable
+        self,
+        request: Request,
+        job: Job,
+        outs: Sequence[View],
+        choices: list[Choice],
+        launches: LaunchList,
+        executable: Executable,
     ) -> None:
-        self.request, self.job, self.choices, self.launches, self.executable = (
-            request,
-            job,
-            choices,
-            launches,
-            executable,
-        )
+        """`outs` are the outputs of its first problem."""
+        self.request, self.job, self.outs, self.choices, self.executable = request, job, outs, choices, executable
+        self.kernels, self.workspace_bytes = len(launches.in_order), launches.workspace_bytes
         self.library, self.gpu_index = cast(ArrayLibrary, request.library), request.gpu_index()
-        self.kernels = len(launches.in_order)
-        self.sees_ends = job.signature.product == RAGGED and self.gpu_index is None
+        allocator, size = getattr(request.library, "allocator", None), executable.workspace_bytes
+        self.results = [allocator(out.shape, out.dtype) for out in outs if not job.grouped] if allocator else []
+        """Empty for a group."""
+        self._workspace = allocator((size,), I8) if allocator and size else None
+        self.sees_ends = request.signature.product == RAGGED and self.gpu_index is None
 
     @cached_property
     def overlaps(self) -> Overlaps:
@@ -51,26 +59,20 @@ class Launcher:
         return Overlaps(views, len(views) - self.job.outputs, twins)
 
     @cached_property
-    def results(self) -> list[Allocator]:
-        """Empty for a group."""
-        return [
-            self.library.allocator(out.shape, out.dtype) for out in self.job.members[0].outs if not self.job.grouped
-        ]
-
-    @cached_property
-    def _workspace(self) -> Allocator | None:
-        size = self.executable.workspace_bytes
-        return self.library.allocator((size,), I8) if size else None
-
-    @cached_property
     def _cuts(self) -> list[tuple[Allocator, list[Piece], list[int]]]:
         """A group's results are cut from one allocation for each output. The last list has their byte offsets."""
-        group, cuts = cast(Group, self.job.members), []
-        m, n = group.m.tolist(), group.n.tolist()
-        shapes, strides = list(zip(m, n, strict=True)), list(zip(n, itertools.repeat(1)))
-        for out in group[0].outs:
+        members, cuts = self.job.members, []
+        shapes: list[tuple[int, ...]]
+        strides: list[tuple[int, ...]]
+        for index, out in enumerate(self.outs):
+            if isinstance(members, Group):
+                m, n, counts = members.m.tolist(), members.n.tolist(), members.m * members.n
+                shapes, strides = list(zip(m, n, strict=True)), list(zip(n, itertools.repeat(1)))
+            else:
+                shapes = [member.outs[index].shape for member in members]
+                strides, counts = list(map(packed_strides, shapes)), np.array(list(map(math.prod, shapes)))
             grain = _CUT_ALIGNMENT // out.dtype.size
-            ends = np.cumsum(sizes := -(-group.m * group.n // grain) * grain)
+            ends = np.cumsum(sizes := -(-counts // grain) * grain)
             pieces: list[Piece] = list(zip(shapes, strides, (ends - sizes).tolist(), strict=True))
             allocate = self.library.allocator((int(ends[-1]),), out.dtype)
             cuts.append((allocate, pieces, ((ends - sizes) * out.dtype.size).tolist()))

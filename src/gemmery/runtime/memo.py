@@ -24,6 +24,8 @@ class Memo(dict[Request, Launcher]):
     def __init__(self) -> None:
         self._arrays, self._lock = 0, threading.Lock()
         self.shortcuts: dict[Any, tuple[Shortcut, ...]] = {}
+        self.families: dict[Any, Any] = {}
+        """Those of resizing.py."""
         self._misses: Counter[int] = Counter()
 
     def remember(self, launcher: Launcher) -> None:
@@ -56,6 +58,7 @@ class Memo(dict[Request, Launcher]):
         with self._lock:
             self.clear()
             self.shortcuts.clear()
+            self.families.clear()
             self._arrays = 0
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -14,8 +15,9 @@ from gemmery.errors import ConfigError
 from gemmery.expr.operators import MULTIPLY
 from gemmery.expr.program import INPUT, NUMBER, OPS, Program
 from gemmery.kernels.config import Config
-from gemmery.kernels.epilogue.sinks import SINKS
+from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.launch import LaunchList
+from gemmery.kernels.routines.registry import ROUTINES
 from gemmery.problem.dtypes import I8
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.job import Job
@@ -23,14 +25,18 @@ from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.products.base import ALL, Part
 from gemmery.problem.quantization import Quantization
 from gemmery.problem.rounding import round_to
+from gemmery.problem.routines import Routine
 from gemmery.problem.signature import ALPHA
 from gemmery.runtime.backend import Backend
+from gemmery.runtime.host_folds import HostFold
 
 Array = NDArray[Any]
 MODERATE_EXPONENT = 48
 """With larger or smaller block scales, scaled values or their products could leave the range of f32."""
 BLOCK = 16384
 """The epilogue takes about so many elements at a time, so that its steps stay in the cache."""
+PANEL, PANEL_ROWS = 1 << 22, 256
+"""A reduction takes about so many elements at a time, but enough rows to keep BLAS fast."""
 _SCALED_SUM = Program(((INPUT, (0,)), (NUMBER, (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
 
 
@@ -59,12 +65,15 @@ class NumPyExecutable:
 
     @cached_property
     def _products(self) -> list[tuple[int, _Product]]:
-        return [(index, _product(each)) for index, each in enumerate(self._job.problems) if not each.is_empty]
+        problems = enumerate(self._job.problems)
+        return [(index, _product(each)) for index, each in problems if each.product.reductions or not each.is_empty]
 
     @np.errstate(all="ignore")
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
-        if isinstance(quantization := self._job.members[0].problem, Quantization):
-            _quantize(quantization, addresses, numbers[0])
+        if isinstance(first := self._job.members[0].problem, Quantization):
+            _quantize(first, addresses, numbers[0])
+        elif isinstance(first, Routine):
+            ROUTINES[first.name].numpy(*(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views))
         count = len(self._job.members)
         for index, product in self._products:
             product.run(addresses[index::count], numbers)
@@ -129,6 +138,21 @@ def _evaluator(program: Program, types: EpilogueTypes) -> Callable[[Sequence[Any
     return evaluate
 
 
+def _read(operand: Operand, part: Part, addresses: list[int]) -> Any:
+    return operand.view.as_numpy(addresses[operand.view.buffer])[part]
+
+
+def _gathered(operand: Operand, part: Part, addresses: list[int]) -> Any:
+    assert operand.gather
+    (index, along_k, bound), view = operand.gather, operand.view
+    axis, whole = (-1, part._replace(ks=ALL)) if along_k else (-2, part._replace(rows=ALL))
+    picks = index.as_numpy(addresses[index.buffer])[part[axis]].astype(np.int64)
+    source = view.resized(axis, bound).as_numpy(addresses[view.buffer])[whole].swapaxes(axis, 0)
+    found, inside = np.zeros((len(picks), *source.shape[1:]), source.dtype), (picks >= 0) & (picks < bound)
+    found[inside] = source[picks[inside]]
+    return found.swapaxes(axis, 0)
+
+
 class _Product:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.compute = problem, problem.compute.numpy
@@ -137,7 +161,8 @@ class _Product:
 
     def operand(self, operand: Operand, part: Part, addresses: list[int], numbers: list[float]) -> Array:
         batch, rows, ks = part
-        values: Array = _widened(operand.view.as_numpy(addresses[operand.view.buffer])[batch, rows, ks], self.compute)
+        read = _gathered if operand.gather else _read
+        values: Array = _widened(read(operand, part, addresses), self.compute)
         if operand.function:
             types = epilogue_types(operand.function, self.problem.compute, 1, (), ())
             (mapped,) = _evaluator(operand.function, types)([values], numbers)
@@ -167,7 +192,7 @@ class _Product:
         for out in outs:
             if problem.product.cuts_rows:
                 out[0, max(ends, default=0) :] = 0
-            SINKS[problem.product.sink].finish(out)
+            sink_of(problem.product).finish(out)
 
     def multiply(self, part: Part, outs: list[Array], addresses: list[int], numbers: list[float]) -> None:
         problem, (batch, rows, ks) = self.problem, part
@@ -200,4 +225,46 @@ class _Product:
             out[...] = result
 
 
-_product = lru_cache(maxsize=16384)(_Product)
+class _ReducingProduct(_Product):
+    """Works through panels of rows, so that no whole matrix is made."""
+
+    def __init__(self, problem: Problem) -> None:
+        pairs, dtype = zip(problem.outs, problem.product.reductions, strict=True), problem.epilogue_types.results
+        self.outs = problem.outs
+        outs = [out._replace(dtype=dtype) if reduction else out for out, reduction in pairs]
+        super().__init__(problem.with_arrays(problem.a, problem.bs, outs, problem.args))
+
+    def run(self, addresses: list[int], numbers: list[float]) -> None:
+        problem, ends = self.problem, self.ends(addresses)
+        parts = list(problem.product.parts(ends))
+        for part in parts + [Part(0, slice(max(ends, default=0), None), ALL)] * problem.product.cuts_rows:
+            begin, end, _ = part.rows.indices(problem.m)
+            is_group = any(part is each for each in parts)
+            folds = [
+                reduction and HostFold(reduction, out, addresses[out.buffer], part.batch, begin)
+                for out, reduction in zip(self.outs, problem.product.reductions, strict=True)
+            ]
+            batch = problem.batch if part.batch is ... else ()
+            step = max(PANEL_ROWS, PANEL // max(1, math.prod(batch) * problem.n))
+            for top in range(begin, end, step):
+                rows = slice(top, min(top + step, end))
+                panels = [
+                    np.empty((*batch, rows.stop - top, problem.n), out.dtype.numpy)
+                    if fold
+                    else out.as_numpy(addresses[out.buffer])[part.batch, rows, :]
+                    for out, fold in zip(problem.outs, folds, strict=True)
+                ]
+                if is_group and panels[0].size:
+                    self.multiply(part._replace(rows=rows), panels, addresses, numbers)
+                for panel, fold in zip(panels, folds, strict=True):
+                    if not is_group:
+                        panel[...] = 0
+                    if fold:
+                        fold.take(panel, rows)
+            for fold in filter(None, folds if is_group else ()):
+                fold.finish()
+
+
+@lru_cache(maxsize=16384)
+def _product(problem: Problem) -> _Product:
+    return _ReducingProduct(problem) if problem.product.reductions else _Product(problem)

@@ -5,28 +5,39 @@ from __future__ import annotations
 import ctypes
 from typing import Any
 
-from gemmery.kernels.launch import Launch
-from gemmery.problem.arithmetic import round_up
+import numpy as np
 
-_ALIGNMENT = 128
+from gemmery.kernels.launch import Launch
+
+_ALIGNMENT, _WORD = 64, 8
 _NUMBER_TYPES = {"float": ctypes.c_float, "double": ctypes.c_double}
 
 
 class ParameterBlock:
+    __slots__ = ("_numbers", "_relocations", "_table", "_words", "address", "arguments")
+
     def __init__(self, launch: Launch) -> None:
         data = launch.params.data
-        self._memory = ctypes.create_string_buffer(len(data) + _ALIGNMENT)
-        self.address = round_up(ctypes.addressof(self._memory), _ALIGNMENT)
-        ctypes.memmove(self.address, bytes(data), len(data))
-        self._words = memoryview((ctypes.c_int64 * (len(data) // 8)).from_address(self.address)).cast("B").cast("q")
-        self._relocations = [(at // 8, buffer, offset) for at, (buffer, offset) in launch.params.addresses]
+        memory = bytearray(_ALIGNMENT + len(data) + _WORD)
+        base = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        start = -base % _ALIGNMENT
+        own = memoryview(memory)[start : start + len(data) + _WORD]  # While it lasts, the bytes cannot move.
+        own[:-_WORD] = data
+        self._words = own.cast("q")
+        self.address = self._words[-1] = base + start
+        self.arguments = self.address + len(data)
+        """The address of a list that holds `address`, which is how the driver takes a kernel's parameters."""
+        self._relocations, self._table = launch.params.addresses, launch.params.address_table
         kind, count, at = launch.source.params.fields.get("numbers", ("float", 0, 0))
         self._numbers: Any = (_NUMBER_TYPES[str(kind)] * count).from_address(self.address + at) if count else None
 
     def set_addresses(self, addresses: list[int]) -> None:
         words = self._words
-        for word, buffer, offset in self._relocations:
-            words[word] = addresses[buffer] + offset
+        for at, (buffer, offset) in self._relocations:
+            words[at >> 3] = addresses[buffer] + offset
+        if self._table is not None:
+            places, buffers, offsets = self._table
+            np.frombuffer(words, np.int64)[places >> 3] = np.fromiter(addresses, np.int64)[buffers] + offsets
 
     def set_numbers(self, numbers: list[float]) -> None:
         if self._numbers is not None:

@@ -8,6 +8,7 @@ from gemmery.kernels import cache
 from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
 from gemmery.problem.job import Job
+from gemmery.runtime import resizing
 from gemmery.runtime.arrays import ArrayLibrary
 from gemmery.runtime.backend import Backend
 from gemmery.runtime.call import Call
@@ -22,7 +23,7 @@ def prepare(request: Request) -> Launcher:
     """From a bound call to what launches it. Every refusal comes from here, before anything is written."""
     job, backend = validate(request), request.backend()
     choices, launches = _plan(job, request.config, backend)
-    return Launcher(request, job, choices, launches, backend.load(job, launches))
+    return Launcher(request, job, job.members[0].outs, choices, launches, backend.load(job, launches))
 
 
 def _plan(job: Job, config: Config | None, backend: Backend) -> tuple[list[Choice], LaunchList]:
@@ -43,7 +44,7 @@ def look_up(library: ArrayLibrary, call: Call, memo: Memo = MEMO) -> tuple[Launc
     request, arrays, addresses = request_of(library, call)
     launcher = memo.get(request)
     if launcher is None:
-        memo.remember(launcher := prepare(request))
+        memo.remember(launcher := resizing.prepare(request, memo.families, prepare))
     else:
         cache.reuses[0] += launcher.kernels
     return launcher, arrays, addresses
@@ -57,7 +58,7 @@ def launch(call: Call, launcher: Launcher, arrays: list[Any], addresses: list[in
     """Where an output overlaps an input, the product goes to fresh memory first."""
     if call.outs is None or not launcher.overlaps.clobber_inputs(addresses):
         return launcher.run(call, arrays[0], addresses)
-    out_dtypes = tuple(view.dtype for view in launcher.job.members[0].outs)
+    out_dtypes = tuple(view.dtype for view in launcher.outs)
     aside = call._replace(signature=call.signature._replace(out_dtypes=out_dtypes), outs=None)
     for out, result in zip(call.outs, run(launcher.library, aside), strict=True):
         launcher.library.assign(out, result)

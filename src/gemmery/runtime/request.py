@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gemmery.errors import DeviceError, ShapeError
 from gemmery.kernels.config import Config
-from gemmery.problem.dtypes import ALL_TYPES, OPERAND_TYPES, dtype_of
+from gemmery.problem.dtypes import ALL_TYPES, INDEX_TYPES, OPERAND_TYPES, dtype_of
 from gemmery.problem.job import Job
 from gemmery.problem.products.symmetric import is_own_transpose
 from gemmery.problem.signature import QUANTIZE, Signature, places_of
@@ -20,7 +21,7 @@ from gemmery.runtime.cuda.backend import CudaBackend
 from gemmery.runtime.cuda.driver import gpu
 from gemmery.runtime.hosts import host_backend
 
-_new = tuple.__new__
+_new, _device_of = tuple.__new__, attrgetter("device")
 
 
 class Request(NamedTuple):
@@ -36,7 +37,7 @@ class Request(NamedTuple):
 
     def gpu_index(self) -> int | None:
         """None for host arrays."""
-        devices = {layout.device for layout in self.layouts}
+        devices = set(map(_device_of, self.layouts))
         if len(devices) > 1:
             names = ", ".join(sorted(map(str, devices)))
             raise DeviceError(f"the arrays are on different devices ({names}): move them to one")
@@ -68,7 +69,8 @@ def _views(signature: Signature, library: LayoutRules, layouts: tuple[Layout, ..
     views, places = [], places_of(signature)
     for buffer, (label, layout) in enumerate(zip(places.labels, layouts, strict=False)):
         is_factor = buffer in places.operands and signature.product != QUANTIZE
-        element = dtype_of(layout.dtype, label, OPERAND_TYPES if is_factor else ALL_TYPES)
+        allowed = OPERAND_TYPES if is_factor else INDEX_TYPES if buffer in places.indices else ALL_TYPES
+        element = dtype_of(layout.dtype, label, allowed)
         shape, strides, misalignment = layout.shape, layout.strides, layout.misalignment
         unit = element.size if library.strides_in_bytes else 1
         steps = [stride for stride, extent in zip(strides, shape, strict=True) if extent > 1 and stride % unit]

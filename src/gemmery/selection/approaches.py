@@ -12,7 +12,7 @@ from gemmery.algorithms.swapped import orientations
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.base import Epilogue
-from gemmery.kernels.epilogue.sinks import SINKS
+from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.mainloops.base import THRESHOLDS, Mainloop
 from gemmery.kernels.mainloops.registry import mainloops_for
 from gemmery.kernels.schedulers.base import Scheduler
@@ -83,7 +83,9 @@ def _likeness(problem: Problem) -> tuple[Any, ...]:
     sizes = [bisect(THRESHOLDS, size) for size in (problem.m, problem.n, problem.k, problem.reuse_of_b, *problem.batch)]
     layouts = [(view.dtype, view.strides, view.misalignment, view.offset) for view in views]
     lines = [math.gcd(view.shape[at], WIDEST_ACCESS) for view in views for at in (-2, -1) if view.strides[at] == 1]
-    operands = [(each.function, each.grain) for each in problem.operands]
+    operands = [
+        (x.function, x.grain, x.gather and (x.gather.along_k, x.gather.indices.dtype)) for x in problem.operands
+    ]
     options = problem.product, problem.program, problem.numbers, problem.precision, problem.batch_invariant
     return (
         *options,
@@ -128,7 +130,7 @@ def _with_mainloop(
     if isinstance(steps := mainloop.refusal(target) or rewrite(problem, mainloop), str):
         return steps
     first, *others = _schedulers(problem, config)
-    operands, epilogue = steps.operands, Epilogue.of(problem, SINKS[problem.product.sink], first.has_tensor_maps)
+    operands, epilogue = steps.operands, Epilogue.of(problem, sink_of(problem.product), first.has_tensor_maps)
     if problem.product.is_group and not (operands.is_aligned and epilogue.is_aligned):
         # A group needs a kernel for each class of its members, so they count as wholly aligned or not at all.
         operands, epilogue = operands.unaligned(), epilogue.unaligned()
@@ -137,7 +139,9 @@ def _with_mainloop(
         return []
 
     def candidates(scheduler: Scheduler) -> Candidates | str:
-        parts, asked = Parts(operands, scheduler, epilogue, target), config.transposed() if swapped else config
+        sink = epilogue.sink.for_split_tiles() if scheduler.leaves_partials else epilogue.sink
+        own = epilogue if sink is epilogue.sink else Epilogue.of(problem, sink, scheduler.has_tensor_maps)
+        parts, asked = Parts(operands, scheduler, own, target), config.transposed() if swapped else config
         return candidates_of(mainloop, parts, asked, problem.batch_invariant)
 
     if isinstance(needed := candidates(first), str):

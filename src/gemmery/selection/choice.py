@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class Shared(NamedTuple):
     """Sizes that stand for the members, each with its weight."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Choice:
     among: Approaches
     group: Shared | None
@@ -56,7 +56,7 @@ class Choice:
     def shape(self) -> Shape:
         return _shape(self.approach, self.group)
 
-    @cached_property
+    @property
     def _own_config(self) -> Config:
         spec, asked = self.spec, self.approach.asked
         settled = spec.scheduler.settle(spec, self.group.columns if self.group else None, asked)
@@ -77,10 +77,10 @@ class Choice:
         return _ranked(self.among, self.group)
 
     def emit(self, launches: LaunchList) -> None:
-        steps = self.approach.steps
-        problem, columns = steps.emit_packs(launches, self.spec.target.arch), self.group.columns if self.group else None
-        assignment = Assignment(problem, self._own_config, steps.promote_from, columns)
-        emit_product(self.spec, assignment, launches)
+        steps, spec = self.approach.steps, self.spec
+        problem, columns = steps.emit_packs(launches, spec.target.arch), self.group.columns if self.group else None
+        with spec.epilogue.sink.around(spec, problem, launches) as problem:
+            emit_product(spec, Assignment(problem, self._own_config, steps.promote_from, columns), launches)
 
 
 @lru_cache(maxsize=4096)
@@ -109,6 +109,15 @@ def choose(among: Approaches, group: Shared | None = None) -> Choice:
     if first.asked.split_k not in (None, 1):
         raise ConfigError(f"split_k={first.asked.split_k!r} can share out {MAX_EXTENT:,} K steps at most")
     raise ShapeError(f"this product has more than {MAX_EXTENT:,} tiles, which is the limit: compute it in parts")
+
+
+def for_rows(among: Approaches, m: int, n: int, k: int) -> Choice | None:
+    """What `choose` would give for a like problem of one matrix with `m` rows. Its approaches must pack nothing."""
+    pick = fastest(tuple([each.outline for each in among.found]), among.found[0].steps.problem.product, m, n, k, 1)
+    steps, asked, outline = among.found[pick.approach]
+    approach = Approach(steps.on(steps.problem.resized(-1 if outline.swapped else -2, m)), asked, outline)
+    found = _choice(Approaches((approach,), {}), None, approach, pick.kernel, pick.parts_of_k, pick.cycles)
+    return found if pick.cycles < np.inf else None
 
 
 def _shape(approach: Approach, group: Shared | None) -> Shape:

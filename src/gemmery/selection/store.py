@@ -95,6 +95,7 @@ def _described(job: Job, asked: Config) -> dict[str, Any]:
         "mapped": {
             str(i): _steps(operand.function) for i, operand in enumerate(signature.operands) if operand.function
         },
+        "gathered": {str(i): operand.gathered for i, operand in enumerate(signature.operands) if operand.gathered},
         "precision": job.problems[0].precision,
         "symmetric": job.problems[0].product.is_symmetric and ("promised" if signature.symmetric else "seen"),
         "partitions": signature.partitions,

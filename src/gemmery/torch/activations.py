@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +14,15 @@ from gemmery.errors import ConfigError
 
 Activation = Callable[[Any], Any] | str
 """A name fixes what it computes. A function may follow a closure, so it is traced on every call."""
+
+
+class Gate(NamedTuple):
+    """Takes the place of activation(gate) * up."""
+
+    function: Callable[[Any, Any], Any]
+
+
+Gating = Activation | Gate
 
 _NAMED = {name: getattr(ops, name) for name in ("relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")}
 MODULES: dict[type, str] = {nn.ReLU: "relu", nn.SiLU: "silu", nn.Sigmoid: "sigmoid", nn.Tanh: "tanh"}
@@ -37,6 +46,10 @@ def checked_activation(given: Activation) -> Activation:
 def activation_function(given: Activation) -> Callable[[Any], Any]:
     function: Callable[[Any], Any] = _NAMED[given] if isinstance(given, str) else given
     return function
+
+
+def gate_function(given: Gating) -> Callable[[Any, Any], Any]:
+    return given.function if isinstance(given, Gate) else lambda gate, up: activation_function(given)(gate) * up
 
 
 def name_of_module(module: Any) -> str | None:

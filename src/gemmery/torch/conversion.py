@@ -20,24 +20,28 @@ from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import FP8, dtype_of
 from gemmery.torch.coverage import SKIPPED
 from gemmery.torch.expected import expect_layers
+from gemmery.torch.fused_loss import OutputHead, language_model_of, with_fused_loss
 from gemmery.torch.fusion import fusion_of
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear, quantization_config
+from gemmery.torch.subclasses import subclass_with
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] = ()) -> Model:
+def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] = (), fuse_loss: bool = False) -> Model:
     """Moves a model's linear layers, gated MLPs and experts onto gemmery's kernels, in place, and returns the model.
 
     Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear are left as they
     are, and so is each module that a name or a glob pattern in `skip` matches, with all that it holds. With
-    `quantize_to`, an fp8 format, the nn.Linear layers become QuantizedLinear.
+    `quantize_to`, an fp8 format, the nn.Linear layers become QuantizedLinear. With `fuse_loss`, a language model that
+    is given labels in training computes its loss without the logits, which are then None.
     """
     target = None if quantize_to is None else DTYPES[dtype_of(quantize_to, "quantize_to", FP8)]
     skipped = _matching(model, [skip] if isinstance(skip, str) else list(skip))
     modules = [module for module in model.modules() if module not in skipped]
     layers = [module for module in modules if type(module) in (nn.Linear, Linear) and not module.weight.is_complex()]
+    owner, head = language_model_of(model, () if target else layers) if fuse_loss else (None, "")
     if target is None:
         for layer in layers:
             _become(layer, Linear)
@@ -49,6 +53,10 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
         if fusion := fusion_of(module):
             _become(module, fusion[0])
             module._gemmery_roles = fusion[1]
+    if owner is not None and not hasattr(owner, "_gemmery_head"):
+        _become(owner.get_submodule(head), OutputHead)
+        _become(owner, subclass_with(with_fused_loss, type(owner)))
+        owner._gemmery_head = head
     expect_layers(modules)
     for module in skipped:
         setattr(module, SKIPPED, True)

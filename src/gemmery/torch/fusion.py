@@ -7,8 +7,7 @@ runs once on stand-ins, which know only the steps of a gated MLP.
 from __future__ import annotations
 
 import dis
-from collections.abc import Callable
-from functools import cache, partial, wraps
+from functools import partial
 from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +17,7 @@ from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import name_of_function, name_of_module
 from gemmery.torch.gating import gated_mlp
 from gemmery.torch.linear import Linear, bare_weights
+from gemmery.torch.subclasses import Forward, subclass_with
 
 _HARMLESS = frozenset(("torch", "nn", "functional", "F", "chunk", "silu", "gelu", "relu", "sigmoid", "tanh"))
 
@@ -84,11 +84,7 @@ def _roles_of(module: nn.Module) -> Roles | None:
     return None
 
 
-@cache
-def _fused_class(own: Any, own_forward: Callable[..., Any]) -> type:
-    """It keeps the name, by which transformers and accelerate find their blocks."""
-
-    @wraps(own_forward)
+def _fused(own: Any, own_forward: Forward) -> Forward:
     def forward(self: Any, *args: Any, **keywords: Any) -> Any:
         """The module's own runs if any part has since been replaced, wrapped or hooked."""
         layers, activation, by = self._gemmery_roles
@@ -99,14 +95,7 @@ def _fused_class(own: Any, own_forward: Callable[..., Any]) -> type:
                 return gated_mlp(activation, args[0], *weights)
         return own.forward(self, *args, **keywords)
 
-    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
-        return _new_fused, (own,), self.__getstate__()
-
-    return type(own.__name__, (own,), {"forward": forward, "__reduce_ex__": reduce, "__module__": own.__module__})
-
-
-def _new_fused(own: Any) -> Any:
-    return object.__new__(_fused_class(own, own.forward))
+    return forward
 
 
 def is_fused(module: nn.Module) -> bool:
@@ -124,4 +113,4 @@ def fusion_of(module: nn.Module) -> tuple[type, Roles] | None:
     roles = _roles_of(module)
     if roles is None or len({getattr(module, name).weight.shape for name in roles.layers[:-1]}) > 1:
         return None
-    return _fused_class(own, own.forward), roles
+    return subclass_with(_fused, own), roles

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gemmery.api.products import matmul
-from gemmery.errors import DTypeError, ShapeError
-from gemmery.torch.activations import Activation, activation_function, checked_activation
-from gemmery.torch.gating import gated_experts, gated_mlp
+from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.torch.activations import Activation, Gate, activation_function, checked_activation
+from gemmery.torch.experts import gated_experts
+from gemmery.torch.gating import gated_mlp
 from gemmery.torch.linear import Linear, bare_weights
 
 
@@ -42,8 +44,12 @@ class GatedMLP(nn.Module):  # type: ignore[misc]
 class Experts(nn.Module):  # type: ignore[misc]
     """`gate_up_proj` is (experts, 2·hidden, width), the gate's rows first. `down_proj` is (experts, width, hidden).
 
-    A state dict may instead hold each expert's own gate_proj, up_proj and down_proj weights.
+    A state dict may instead hold each expert's own gate_proj, up_proj and down_proj weights. With `bias`, there are
+    `gate_up_proj_bias` and `down_proj_bias` too. `gate`, a function of the two projections that is written like an
+    epilogue, takes the place of activation(gate) * up.
     """
+
+    gate: Callable[[Any, Any], Any] | None = None
 
     def __init__(
         self,
@@ -52,19 +58,30 @@ class Experts(nn.Module):  # type: ignore[misc]
         hidden: int,
         *,
         activation: Activation = "silu",
+        gate: Callable[[Any, Any], Any] | None = None,
+        bias: bool = False,
         device: Any = None,
         dtype: Any = None,
     ) -> None:
         super().__init__()
-        self.activation = checked_activation(activation)
+        if gate is not None and (not callable(gate) or activation != "silu"):
+            raise ConfigError("gate is a function such as lambda g, u: gm.ops.silu(g) * u, and replaces activation")
+        self.activation, self.gate = checked_activation(activation), gate
         self.gate_up_proj = nn.Parameter(torch.empty(experts, 2 * hidden, width, device=device, dtype=dtype))
         self.down_proj = nn.Parameter(torch.empty(experts, width, hidden, device=device, dtype=dtype))
+        for name, size in (("gate_up_proj_bias", 2 * hidden), ("down_proj_bias", width)) if bias else ():
+            setattr(self, name, nn.Parameter(torch.empty(experts, size, device=device, dtype=dtype)))
         self.reset_parameters()
+
+    def _weights_and_biases(self) -> list[Tensor]:
+        biases = [self.gate_up_proj_bias, self.down_proj_bias] if hasattr(self, "down_proj_bias") else []
+        return [self.gate_up_proj, self.down_proj, *biases]
 
     def reset_parameters(self) -> None:
         """As nn.Linear does."""
-        for weight in (self.gate_up_proj, self.down_proj):
-            nn.init.uniform_(weight, -1 / math.sqrt(weight.shape[-1]), 1 / math.sqrt(weight.shape[-1]))
+        for index, each in enumerate(parameters := self._weights_and_biases()):
+            bound = 1 / math.sqrt(parameters[index % 2].shape[-1])
+            nn.init.uniform_(each, -bound, bound)
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *args: Any) -> None:
         keys = [
@@ -90,4 +107,5 @@ class Experts(nn.Module):  # type: ignore[misc]
             raise DTypeError(
                 f"topk_ids must be integers and topk_weights floats, not {topk_ids.dtype} and {topk_weights.dtype}"
             )
-        return gated_experts(self.activation, x, topk_ids, topk_weights, self.gate_up_proj, self.down_proj)
+        gating = self.activation if self.gate is None else Gate(self.gate)
+        return gated_experts(gating, x, topk_ids, topk_weights, *self._weights_and_biases())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from gemmery.interop.torch.autocast import autocast_operand
 from gemmery.interop.torch.autograd import Passes, differentiated, stand_in, takes_own_passes
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.interop.torch.replay import directly, repeated
+from gemmery.interop.torch.routines import autocast_input, column_sums
 from gemmery.interop.torch.tensors import PLAIN, WRAPPERS
 from gemmery.torch.activations import Activation, activation_function, checked_activation
 from gemmery.torch.foresight import look_ahead
@@ -52,22 +54,22 @@ def as_rows(tensor: Tensor) -> Tensor:
 
 class _Setting(NamedTuple):
     needed: tuple[bool, ...]
-    bias_shape: tuple[int, ...]
+    bias_type: torch.dtype | None
 
 
 def _forward(setting: _Setting, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     return affine(x, weight, bias, None), (x if setting.needed[1] else stand_in(x), weight)
 
 
-def _backward(setting: _Setting, x: Tensor, weight: Tensor, dy: Tensor) -> list[Tensor | None]:
+def _backward(setting: _Setting, x: Tensor, weight: Tensor, dy: Tensor, sums: Any = column_sums) -> list[Tensor | None]:
     return [
         matmul(dy, weight) if setting.needed[0] else None,
         matmul(as_rows(dy).mT, as_rows(x)) if setting.needed[1] else None,
-        *(dy.sum_to_size(setting.bias_shape) if wanted else None for wanted in setting.needed[2:]),
+        *(sums(as_rows(dy), setting.bias_type) if wanted else None for wanted in setting.needed[2:]),
     ]
 
 
-_PASSES = Passes(_forward, _backward, _backward)
+_PASSES = Passes(_forward, _backward, partial(_backward, sums=lambda rows, dtype: rows.sum(dim=0, dtype=dtype)))
 """Those of any product would do, but autograd would then take a node for the weight's transpose too."""
 
 
@@ -86,10 +88,11 @@ def dense_linear(activation: Activation | None, x: Any, weight: Any, bias: Tenso
         or torch.compiler.is_dynamo_compiling()
         or not takes_own_passes(given)
         or weight.stride(1) != 1
+        or (bias is not None and bias.shape != weight.shape[:1])
     ):
-        return affine(x, weight, bias, activation)
+        return affine(autocast_input(x), autocast_input(weight), bias, activation)
     inputs = [autocast_operand(x), autocast_operand(weight), *given[2:]]
-    setting = _Setting(tuple(each.requires_grad for each in inputs), () if bias is None else bias.shape)
+    setting = _Setting(tuple(each.requires_grad for each in inputs), None if bias is None else bias.dtype)
     return differentiated(_PASSES, setting, inputs, repeats=True)
 
 

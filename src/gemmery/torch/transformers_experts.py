@@ -12,8 +12,8 @@ from gemmery.api.products import ragged_matmul
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import name_of_module
+from gemmery.torch.experts import gated_experts, sorted_pairs, spread
 from gemmery.torch.foresight import Layer
-from gemmery.torch.gating import gated_experts, route, spread
 from gemmery.torch.linear import can_multiply
 from gemmery.torch.transformers_layers import IMPLEMENTATION
 
@@ -41,7 +41,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
     up_bias, down_bias = (
         getattr(module, f"{each}_bias")[:, None] if module.has_bias else None for each in (name, "down_proj")
     )
-    order, places, ends = route(top_k_index, len(down))
+    order, places, ends = sorted_pairs(top_k_index, len(down))
     rows = spread(x, order, top_k_index.shape[-1])
     hidden = (module._apply_gate if module.has_gate else module.act_fn)(ragged_matmul(rows, up.mT, ends, c=up_bias))
     rows = ragged_matmul(hidden.to(x.dtype), down.mT, ends, c=down_bias)

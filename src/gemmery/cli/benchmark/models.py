@@ -15,6 +15,7 @@ from gemmery.torch import convert
 
 TOLERANCE = 0.05
 """Of the logits' norm. Roundings add up over the layers, and may send a token to another expert."""
+LOSS_TOLERANCE = 0.005
 NEW_TOKENS = 16
 
 
@@ -25,6 +26,7 @@ class Model(NamedTuple):
     """Each with the shape of its input, and its target."""
     experts: tuple[str | None, ...] = (None,)
     """Stock's implementations, of which the fastest counts."""
+    fused_loss_target: float | None = None
 
 
 _DECODER_JOBS = {"train": ((2, 2048), 1.03), "prefill": ((1, 4096), 1.04), "generate": ((1, 16), 1.0)}
@@ -33,9 +35,10 @@ MODELS = {
         "llama",
         {"num_hidden_layers": 4, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
         _DECODER_JOBS,
+        fused_loss_target=1.12,
     ),
     "Qwen3-30B-A3B, 2 layers": Model(
-        "qwen3_moe", {"num_hidden_layers": 2, "head_dim": 128}, _DECODER_JOBS, ("grouped_mm", "eager")
+        "qwen3_moe", {"num_hidden_layers": 2, "head_dim": 128}, _DECODER_JOBS, ("grouped_mm", "eager"), 1.25
     ),
     "BERT-base": Model("bert", {}, {"train": ((32, 128), 0.95), "encode": ((1, 128), 1.0)}),
 }
@@ -77,14 +80,18 @@ def comparisons(name: str, model: Model, device: str) -> Iterator[Comparison]:
         with torch.no_grad():
             right = relative_error(*(each.eval()(ids).logits for each in (ours, stock))) <= TOLERANCE
         optimiser = torch.optim.AdamW(stock.parameters(), 1e-5, fused=True)
-        run, runs = (
-            job_of(job, ours, ids, optimiser),
-            {key: job_of(job, each, ids, optimiser) for key, each in peers.items()},
-        )
-        found = compare(f"{name}: {job} on {shape[0]}x{shape[1]}", run, runs, 3, target, right)
-        if device == "cuda":
-            found.peak_bytes = peak_bytes(run), peak_bytes(runs[found.peer])
-        yield found
+        runs = {key: job_of(job, each, ids, optimiser) for key, each in peers.items()}
+        contenders = {"": (ours, target, right)}
+        if job == "train" and model.fused_loss_target:
+            fused = convert(_twin(stock), fuse_loss=True)
+            losses = [each.train()(ids, labels=ids).loss.detach() for each in (fused, stock)]
+            contenders[", fuse_loss"] = fused, model.fused_loss_target, relative_error(*losses) <= LOSS_TOLERANCE
+        for suffix, (own, goal, is_right) in contenders.items():
+            run = job_of(job, own, ids, optimiser)
+            found = compare(f"{name}: {job} on {shape[0]}x{shape[1]}{suffix}", run, runs, 3, goal, is_right)
+            if device == "cuda":
+                found.peak_bytes = peak_bytes(run), peak_bytes(runs[found.peer])
+            yield found
 
 
 def everything() -> Iterator[Comparison]:

@@ -10,6 +10,7 @@ import numpy as np
 from gemmery.errors import ConfigError, DeviceError, DTypeError
 from gemmery.interop.jax import primitive
 from gemmery.interop.jax.launching import job_of
+from gemmery.problem.shapes import output_reductions
 from gemmery.problem.signature import Places
 from gemmery.runtime.call import Call
 from gemmery.runtime.frameworks import REGISTERED, Framework
@@ -25,6 +26,10 @@ class Jax(Framework):
         for array in call.inputs:
             if not isinstance(array, jax.Array | np.ndarray):
                 raise DTypeError(f"expected a JAX array, like the first operand, not {type(array).__name__}")
+        if call.signature.reduces and not jax.config.jax_enable_x64:  # Indices are then int32, as JAX's own are.
+            pairs = zip(call.signature.out_dtypes, output_reductions(call.signature), strict=True)
+            types = tuple("int32" if asked is None and own and own.gives_index else asked for asked, own in pairs)
+            call = call._replace(signature=call.signature._replace(out_dtypes=types))
         platforms = {
             device.platform
             for array in call.inputs

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -88,7 +88,8 @@ def results_of(job: Job) -> list[Any]:
 class Launching(NamedTuple):
     host: Backend
     platform: str
-    calling_back: Callable[..., Any] = buffer_callback
+    calling_back: Callable[..., Any] | None = None
+    """In the place of `buffer_callback`."""
 
     def run(self, call: Call, transposed: Sequence[bool]) -> list[Any]:
         """An input that is marked `transposed` is given as it lies, with its last two axes the other way round."""
@@ -111,4 +112,6 @@ class Launching(NamedTuple):
         workspace = jax.ShapeDtypeStruct((max(1, workspace_bytes),), np.uint8)
         # JAX 0.11 crashes where an empty array comes to a callback from another shard_map.
         inputs = [each if each.size else jax.numpy.zeros(each.shape, each.dtype) for each in call.inputs]
-        return list(self.calling_back(callback, [*results_of(first.job), workspace])(*inputs)[:-1])
+        # XLA may then replay the launches from a CUDA graph, with no call to Python. It refuses an empty graph.
+        calling_back = self.calling_back or partial(buffer_callback, command_buffer_compatible=first.kernels > 0)
+        return list(calling_back(callback, [*results_of(first.job), workspace])(*inputs)[:-1])

@@ -26,8 +26,9 @@ from gemmery.interop.batching import batched_shapes
 from gemmery.interop.jax import sharding
 from gemmery.interop.jax.launching import job_of, results_of
 from gemmery.interop.jax.lowering import lower
+from gemmery.problem.operands import Gathered
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, FrozenCall, result_count
+from gemmery.runtime.call import Call, FrozenCall, Options, bind_ragged, result_count
 
 _CONVENTIONS: dict[str, Any] = {
     ABSOLUTE: lambda x: 1 - 2 * (x < 0),
@@ -78,6 +79,17 @@ class _Library:
 
     def zeros_like(self, array: Any) -> Any:
         return jnp.zeros_like(array)
+
+    def take_rows(self, matrix: Any, index: Any) -> Any:
+        padded = jnp.pad(matrix, ((0, 1), (0, 0)))
+        return padded[jnp.where((index >= 0) & (index < len(matrix)), index, len(matrix))]
+
+    def add_rows(self, rows: Any, index: Any, count: int) -> Any:
+        """As a product over sorted groups, since XLA's scatter races."""
+        keys = jnp.where((index >= 0) & (index < count), index, count)
+        order, ones = jnp.argsort(keys, stable=True), jnp.ones((1, len(keys)), rows.dtype)
+        ends = jnp.searchsorted(keys[order], jnp.arange(count), side="right")
+        return self.run(bind_ragged(ones, Gathered(rows, order), ends, options=Options()))[0][:, 0]
 
     def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
         return jnp.array([*range(size, size * count, size), k], jnp.int32)
@@ -145,7 +157,22 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, work: _Work) -> tupl
     found = work.run(gradients.saving(call, gradients.Tape(work.rules, needed)))
     results, saved = found[: result_count(call)], found[result_count(call) :]
     given = _varying_alike([*inputs, *saved, *itertools.compress(tangents, needed)])
-    return results, _tangent.bind(*given, work=work, needed=needed)
+    moving = iter(_tangent.bind(*given, work=work, needed=needed))
+    return results, [next(moving) if _is_float(x) else ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+
+def _is_float(array: Any) -> bool:
+    """Indices have no tangent."""
+    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+def _tangent_types(*kinds: Any, work: _Work, needed: tuple[bool, ...]) -> list[Any]:
+    return list(filter(_is_float, _result_types(*kinds[: len(needed)], work=work)))
+
+
+def _for_every_result(of_floats: Sequence[Any], inputs: Sequence[Any], work: _Work) -> list[Any]:
+    own, kinds = iter(of_floats), _result_types(*map(jax.typeof, inputs), work=work)
+    return [next(own) if _is_float(kind) else None for kind in kinds]
 
 
 def _zeros_for_undefined(arrays: Sequence[Any]) -> list[Any]:
@@ -160,7 +187,7 @@ def _transpose(of_results: Sequence[Any], *inputs: Any, work: _Work) -> list[Any
 def _transpose_tangent(of_results: Sequence[Any], *given: Any, work: _Work, needed: tuple[bool, ...]) -> list[Any]:
     count, first = len(needed), len(given) - sum(needed)
     wanted = iter(map(ad.is_undefined_primal, given[first:]))
-    found = work.backward(given[:count], needed, given[count:first], of_results)
+    found = work.backward(given[:count], needed, given[count:first], _for_every_result(of_results, given[:count], work))
     return [None] * first + [each if next(wanted) else None for each in itertools.compress(found, needed)]
 
 
@@ -168,9 +195,12 @@ def _push_forward(*given: Any, work: _Work, needed: tuple[bool, ...]) -> list[An
     count, first = len(needed), len(given) - sum(needed)
 
     def backward(*of_results: Any) -> list[Any]:
-        return list(itertools.compress(work.backward(given[:count], needed, given[count:first], of_results), needed))
+        found = work.backward(
+            given[:count], needed, given[count:first], _for_every_result(of_results, given[:count], work)
+        )
+        return list(itertools.compress(found, needed))
 
-    zeros = map(ad.zeros_like_aval, _result_types(*map(jax.typeof, given[:count]), work=work))
+    zeros = map(ad.zeros_like_aval, _tangent_types(*map(jax.typeof, given[:count]), work=work, needed=needed))
     return list(jax.vjp(backward, *zeros)[1](list(given[first:])))
 
 
@@ -197,7 +227,7 @@ batching.primitive_batchers[_product] = _batch
 ad.primitive_jvps[_product], ad.primitive_transposes[_product] = _jvp, _transpose
 
 _tangent.def_impl(_push_forward)
-_tangent.def_abstract_eval(lambda *kinds, work, needed: _result_types(*kinds[: len(needed)], work=work))
+_tangent.def_abstract_eval(_tangent_types)
 mlir.register_lowering(_tangent, mlir.lower_fun(_push_forward, multiple_results=True), cacheable=False)
 batching.primitive_batchers[_tangent] = _batch_tangent
 ad.primitive_jvps[_tangent], ad.primitive_transposes[_tangent] = _jvp_of_tangent, _transpose_tangent

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmery.interop.torch import internals
-from gemmery.interop.torch.replay import as_one_step, directly, repeated
+from gemmery.interop.torch.replay import as_one_step, resumed
 from gemmery.interop.torch.tensors import PLAIN
 
 
@@ -24,22 +24,33 @@ class Passes(NamedTuple):
     """The same, for a pass that is itself differentiated or transformed."""
 
 
+class _Work(NamedTuple):
+    passes: Passes
+    setting: Any
+    forward_shortcuts: list[Any] | None = None
+    backward_shortcuts: list[Any] | None = None
+
+
 class _Function(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, work: tuple[Passes, Any, bool], *tensors: Tensor) -> Any:
-        passes, setting, repeats = ctx.work = work
-        results, saved = (repeated if repeats else directly)(passes.forward, setting, *tensors)
+    def forward(ctx: Any, work: _Work, *tensors: Tensor) -> Any:
+        passes, setting, shortcuts, _ = ctx.work = work
+        results, saved = resumed(shortcuts, passes.forward, setting, tensors)
         ctx.save_for_backward(*saved)
-        if isinstance(results, tuple):
+        if type(results) is tuple:
             ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
     def backward(ctx: Any, *of_results: Tensor | None) -> Any:
-        passes, setting, repeats = ctx.work
+        (passes, setting, _, shortcuts), tensors = ctx.work, (*ctx.saved_tensors, *of_results)
+        # A shortcut's own guard turns away whatever a transform has wrapped.
+        replays = shortcuts and not (torch.is_grad_enabled() or torch.compiler.is_dynamo_compiling())
+        if replays and (found := shortcuts[0](tensors)) is not None:
+            return None, *found
         if must_be_differentiable(of_results):
-            return None, *passes.differentiable_backward(setting, *ctx.saved_tensors, *of_results)
-        return None, *(repeated if repeats else directly)(passes.backward, setting, *ctx.saved_tensors, *of_results)
+            return None, *passes.differentiable_backward(setting, *tensors)
+        return None, *resumed(shortcuts, passes.backward, setting, tensors)
 
 
 _apply = internals.bare_apply(_Function)
@@ -68,8 +79,8 @@ def stand_in(tensor: Tensor) -> Tensor:
 def differentiated(passes: Passes, setting: Any, tensors: Sequence[Tensor], repeats: bool) -> Any:
     """For tensors that no transform has wrapped. `repeats` says whether the setting fixes all that the passes do."""
     if torch.compiler.is_dynamo_compiling():
-        return _Function.apply((passes, setting, repeats), *tensors)
-    return as_one_step(_apply, (passes, setting, repeats), *tensors)
+        return _Function.apply(_Work(passes, setting), *tensors)
+    return as_one_step(_apply, _Work(passes, setting, [], []) if repeats else _Work(passes, setting), *tensors)
 
 
 def pulled_back(function: Callable[..., Tensor], inputs: Sequence[Tensor], of_result: Tensor) -> list[Tensor | None]:

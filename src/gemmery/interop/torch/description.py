@@ -21,9 +21,11 @@ from gemmery.interop.gradients import Tape
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.kernels.config import Config
 from gemmery.problem.dtypes import dtype_of, result_type
-from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import scale_shape
-from gemmery.problem.signature import QUANTIZE, OperandSignature, Places, Signature, changed
+from gemmery.problem.reduced import default_type
+from gemmery.problem.routines import routine_shapes
+from gemmery.problem.shapes import output_reductions, result_shape
+from gemmery.problem.signature import QUANTIZE, ROUTINE, OperandSignature, Places, Signature, changed
 from gemmery.runtime.call import Call
 
 _SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))
@@ -43,7 +45,9 @@ def encode(call: Call, tape: Tape | None = None) -> str:
 
     plainly = changed(
         signature,
-        operands=tuple((each.scale_array, each.scale_number, plain(each.function)) for each in signature.operands),
+        operands=tuple(
+            (each.scale_array, each.scale_number, plain(each.function), each.gathered) for each in signature.operands
+        ),
         epilogue=plain(signature.epilogue),
         out_dtypes=tuple(None if each is None else name(each) for each in signature.out_dtypes),
     )
@@ -57,7 +61,8 @@ def decode(description: str) -> tuple[Signature, Config | None, Tape | None]:
     fields, config, recorded, _ = ast.literal_eval(description)
     plainly = dict(fields)
     operands = tuple(
-        OperandSignature(array, number, steps and Program(*steps)) for array, number, steps in plainly["operands"]
+        OperandSignature(array, number, steps and Program(*steps), axis)
+        for array, number, steps, axis in plainly["operands"]
     )
     plainly.update(operands=operands, epilogue=plainly["epilogue"] and Program(*plainly["epilogue"]))
     signature = Signature(**plainly)
@@ -73,9 +78,17 @@ def empty_results(call: Call) -> list[Tensor]:
         shapes = first.shape, scale_shape(first.shape, signature.block, given, torch.sym_max)
         types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in signature.out_dtypes]
         return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=False)]
-    bs = call.inputs[places.operands[1] * call.members :][: call.members]
-    product, ends = product_of(signature, bs[0].shape), () if places.ends is None else call.inputs[places.ends].shape
-    results = [product.result_shape(a.shape, b.shape, ends) for a, b in zip(call.inputs, bs, strict=False)]
-    default = result_type(dtype_of(first.dtype, "a"), dtype_of(bs[0].dtype, "b"))
-    types = [DTYPES[default if dtype is None else dtype_of(dtype, "out_dtype")] for dtype in signature.out_dtypes]
-    return [first.new_empty(shape, dtype=dtype) for dtype in types for shape in results]
+    if signature.product == ROUTINE:
+        found = zip(routine_shapes(signature, [each.shape for each in call.inputs]), signature.out_dtypes, strict=True)
+        return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]
+    b, results = call.inputs[places.operands[1] * call.members], []
+    whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
+    for asked, reduction in zip(signature.out_dtypes, output_reductions(signature), strict=True):
+        dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
+        results += [first.new_empty(result_shape(signature, own, reduction), dtype=dtype) for own in shapes_of(call)]
+    return results
+
+
+def shapes_of(call: Call) -> list[list[Any]]:
+    """Of each member's inputs."""
+    return [[each.shape for each in call.inputs[member :: call.members]] for member in range(call.members)]

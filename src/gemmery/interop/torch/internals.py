@@ -37,6 +37,11 @@ def _private(path: str, otherwise: Any) -> Any:
 current_stream: Callable[[int], int] = _private(
     "_C._cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+current_device: Callable[[], int] = _private("_C._cuda_getDevice", torch.cuda.current_device)
+empty_on_current_device: Callable[..., Any] = _private(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
 increment_version: Callable[[Sequence[Any]], None] = _private(
     "_C._increment_version", torch.autograd.graph.increment_version
 )

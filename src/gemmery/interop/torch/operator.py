@@ -14,11 +14,12 @@ from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.interop import gradients
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.autograd import must_be_differentiable
-from gemmery.interop.torch.description import decode, empty_results, encode
+from gemmery.interop.torch.description import decode, empty_results, encode, shapes_of
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.product_passes import Library, launch_apart
 from gemmery.problem.products.registry import product_of
-from gemmery.problem.signature import QUANTIZE, Places, changed
+from gemmery.problem.shapes import operand_shapes, result_shape
+from gemmery.problem.signature import Places, changed
 from gemmery.runtime.call import Call, result_count
 
 
@@ -65,12 +66,12 @@ def _backward(ctx: Any, of_results: list[Tensor | None]) -> tuple[Any, ...]:
 
 def _flops(inputs: list[Tensor], numbers: list[float], description: str, *, out_val: list[Tensor]) -> int:
     call, _ = _call(inputs, numbers, description)
-    if call.signature.product == QUANTIZE:
-        return 0
-    # Slices of K share it out among their results.
-    sliced = product_of(call.signature, inputs[Places.of(call.signature).operands[1] * call.members].shape).cuts_k
-    pairs = zip(inputs[: call.members], out_val, strict=False)
-    return 2 * (len(call.signature.operands) - 1) * sum(a.shape[-1] * math.prod(d.shape[sliced:]) for a, d in pairs)
+    signature, total = call.signature, 0
+    for shapes in shapes_of(call) if len(signature.operands) > 1 else ():
+        a, b = operand_shapes(signature, shapes)
+        sliced = product_of(signature, b).cuts_k  # Slices of K share it out among their results.
+        total += a[-1] * math.prod(result_shape(signature, shapes, None)[sliced:])
+    return 2 * (len(signature.operands) - 1) * total
 
 
 product = torch.library.custom_op("gemmery::product", _product, mutates_args=())

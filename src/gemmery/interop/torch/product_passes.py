@@ -37,6 +37,20 @@ class Library:
     def zeros_like(self, array: Any) -> Any:
         return torch.zeros_like(array)
 
+    def take_rows(self, matrix: Any, index: Any) -> Any:
+        if not len(matrix):
+            return matrix.new_zeros(len(index), matrix.shape[1])
+        inside = (index >= 0) & (index < len(matrix))
+        return torch.where(inside[:, None], matrix[torch.where(inside, index, 0)], 0)
+
+    def add_rows(self, rows: Any, index: Any, count: int) -> Any:
+        """On a GPU index_put sorts, and index_add races. On the CPU it is the other way round."""
+        places = torch.where((index >= 0) & (index < count), index, count)
+        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        total = wide.new_zeros(count + 1, rows.shape[1])
+        total = total.index_add(0, places, wide) if rows.is_cpu else total.index_put((places,), wide, accumulate=True)
+        return total[:count].to(rows.dtype)
+
     def partition_ends(self, like: Any, count: int, size: int, k: int) -> Any:
         counts = torch.arange(1, count + 1, device=like.device)
         return torch.where(counts == count, k, counts * size)

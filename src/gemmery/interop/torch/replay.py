@@ -25,7 +25,9 @@ from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import MEMO, Shortcut
 
 _SHORTCUTS = MEMO.shortcuts
-_DESCRIBING = frozenset(("__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point"))
+_DESCRIBING = frozenset(
+    ("__get__", "__len__", "dim", "size", "stride", "numel", "is_floating_point", "is_contiguous", "promote_types")
+)
 """Their answers are fixed by a tensor's guard."""
 
 
@@ -56,6 +58,20 @@ def repeated(function: Callable[..., Any], setting: Any, *tensors: Any) -> Any:
         MEMO.add_shortcut(key, recorder.script.shortcut(result))
     else:
         MEMO.add_shortcut(key, Script(tensors, alike).shortcut_to(partial(function, setting)))
+    return result
+
+
+@internals.never_compiled
+def resumed(latest: list[Shortcut] | None, function: Callable[..., Any], setting: Any, tensors: Sequence[Any]) -> Any:
+    """Like `repeated`, for a caller that has a list in which to keep its shortcuts. With None, it is never replayed."""
+    if latest is None or is_dynamo_compiling():
+        return function(setting, *tensors)
+    for shortcut in latest:
+        if (result := shortcut(tensors)) is not None:
+            return result
+    result, first, last = repeated(function, setting, *tensors), tensors[0], tensors[-1]
+    if type(first) in PLAIN and type(last) in PLAIN:
+        latest[:] = _SHORTCUTS.get((function, setting, len(tensors), first.numel(), last.numel()), ())
     return result
 
 

@@ -31,7 +31,10 @@ def _split_axis(operands: list[tuple[Any, list[Axis]]], mesh_dim: int, splits_k:
 def run_sharded(call: Call, run: Callable[[Call], list[Any]]) -> list[Any]:
     signature, inputs = call.signature, call.inputs
     if not is_shardable(signature) or call.outs is not None:
-        raise ConfigError("DTensors work in gm.matmul only, without out= or scale arrays: use to_local() for the rest")
+        raise ConfigError(
+            "DTensors work in gm.matmul only, without out=, scale arrays, Gathered or gm.reduce: "
+            "use to_local() for the rest"
+        )
     if not all(isinstance(tensor, DTensor) and tensor.device_mesh == inputs[0].device_mesh for tensor in inputs):
         raise DeviceError("all arrays of a call must be DTensors on one mesh: use distribute_tensor for the others")
     (a, b, *_), mesh, operands = inputs, inputs[0].device_mesh, len(signature.operands)

@@ -9,6 +9,7 @@ import torch
 
 from gemmery.errors import DeviceError, DTypeError, ShapeError
 from gemmery.interop.torch import internals
+from gemmery.interop.torch.internals import current_device, empty_on_current_device
 from gemmery.problem.dtypes import ALL_TYPES, DType
 from gemmery.problem.view import packed_strides
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
@@ -66,10 +67,10 @@ class Tensors:
         strides, wanted = packed_strides(shape), DTYPES[dtype]
 
         def allocate(like: Any) -> tuple[Any, int]:
-            # The quickest spelling: PyTorch takes a while to parse keywords.
-            tensor = (
-                like.new_empty_strided(shape, strides) if like.dtype is wanted else like.new_empty(shape, dtype=wanted)
-            )
+            if like.is_cuda and like.get_device() == current_device():
+                tensor = empty_on_current_device(shape, strides, wanted)
+            else:
+                tensor = like.new_empty(shape, dtype=wanted)
             return tensor, tensor.data_ptr()
 
         return allocate

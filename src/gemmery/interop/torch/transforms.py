@@ -48,6 +48,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.work, *tensors = inputs
         ctx.set_materialize_grads(False)
+        ctx.mark_non_differentiable(*(each for each in output if not each.is_floating_point()))
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
@@ -63,11 +64,18 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
         with internals.forward_mode_enabled(True):
             inputs = [forward_ad.unpack_dual(tensor).primal for tensor in ctx.saved_tensors]
 
-            def backward(*of_results: Tensor) -> list[Tensor]:
-                return list(itertools.compress(ctx.work.backward(inputs, needed, of_results), needed))
+            results = empty_results(ctx.work.call(inputs))
 
-            zeros = map(torch.zeros_like, empty_results(ctx.work.call(inputs)))
-            return torch.func.vjp(backward, *zeros)[1](list(itertools.compress(tangents, needed)))
+            def for_every_result(of_floats: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+                own = iter(of_floats)
+                return tuple(next(own) if each.is_floating_point() else None for each in results)
+
+            def backward(*of_floats: Tensor) -> list[Tensor]:
+                return list(itertools.compress(ctx.work.backward(inputs, needed, for_every_result(of_floats)), needed))
+
+            if not (zeros := [torch.zeros_like(each) for each in results if each.is_floating_point()]):
+                return for_every_result(())
+            return for_every_result(torch.func.vjp(backward, *zeros)[1](list(itertools.compress(tangents, needed))))
 
     @staticmethod
     def vmap(info: Any, dims: tuple[int | None, ...], work: _Work, *inputs: Tensor) -> Any:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from numpy.typing import NDArray
 
@@ -17,11 +18,15 @@ from gemmery.expr.program import OPS, Program
 from gemmery.kernels import tma
 from gemmery.kernels.cost import Constants, Features, Shape, Terms
 from gemmery.kernels.functions import Functions
+from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.source import Definitions, Provided, define_struct, include
 from gemmery.problem.dtypes import DType
 from gemmery.problem.epilogue_types import EpilogueTypes
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
+
+if TYPE_CHECKING:
+    from gemmery.kernels.spec import KernelSpec
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,33 @@ class Sink:
     header = "epilogue/store.cuh"
     transposes = False
     """Whether it writes columns too. Stores then offer it blocks that are tall as well as wide."""
+    fills_workspace = False
+    """Whether it writes whole matrices there."""
+    orders_additions = False
+    """Whether the tile and the warps decide the bits of what it writes."""
+
+    def for_split_tiles(self) -> Sink:
+        """The one that takes its place where a reduction kernel must offer it results too."""
+        return self
+
+    def access(self, problem: Problem, index: int) -> Access:
+        """How the kernel reaches an output."""
+        return Access.of(problem.outs[index], True)
+
+    def stored(self, problem: Problem) -> Sequence[View]:
+        """The matrices that it writes element by element."""
+        return problem.outs
+
+    def constants(self, index: int | None) -> Definitions:
+        """What it adds to an output's `Array`, or with None to `Epilogue`."""
+        return {}
+
+    def around(self, spec: KernelSpec, problem: Problem, launches: LaunchList) -> AbstractContextManager[Problem]:
+        """Gives the problem for the product's kernel, and may add launches after that one's."""
+        return nullcontext(problem)
+
+    def without_product(self, problem: Problem, launches: LaunchList) -> None:
+        """It may add launches for a problem with no elements."""
 
     def finish(self, out: NDArray[Any]) -> None:
         """The NumPy form. It is given an output that holds every result."""
@@ -46,6 +78,11 @@ class Sink:
 
 class Store(ABC):
     """One kernel's way from its accumulators to the sink."""
+
+    @property
+    @abstractmethod
+    def partial_rows(self) -> int:
+        """How many rows it can offer a sink together."""
 
     @abstractmethod
     def constants(self) -> Definitions:
@@ -72,6 +109,9 @@ class Access:
     vector: int
     rows_differ: bool = True
     columns_differ: bool = True
+    stored: bool = True
+    buffered: bool = True
+    """Whether an output reaches memory element by element, and whether it passes through shared memory."""
 
     @property
     def is_full(self) -> bool:
@@ -100,16 +140,17 @@ class Epilogue:
 
     @staticmethod
     def of(problem: Problem, sink: Sink, has_tensor_maps: bool) -> Epilogue:
+        stored = sink.stored(problem)
         return Epilogue(
-            outs=tuple(Access.of(view, True) for view in problem.outs),
+            outs=tuple(sink.access(problem, index) for index in range(len(problem.outs))),
             args=tuple(Access.of(view, False) for view in problem.args),
             program=problem.program,
             numbers=problem.numbers,
             types=problem.epilogue_types,
             sink=sink,
-            tma_rows=has_tensor_maps and all(map(tma.can_store, problem.outs)),
+            tma_rows=has_tensor_maps and all(map(tma.can_store, stored)),
             tma_columns=has_tensor_maps
-            and not sink.transposes
+            and not (sink.transposes or problem.product.reductions)
             and not problem.product.cuts_rows
             and not any(operand.scale for operand in problem.operands)
             and {out.dtype.size for out in problem.outs} in ({2}, {4})
@@ -132,12 +173,14 @@ class Epilogue:
     def features(self) -> dict[str, float]:
         # The compiler shares the other steps along a row or a column.
         varying = [*range(self.bs), *(self.bs + i for i, arg in enumerate(self.args) if arg.is_full)]
+        stored = [out for out in self.outs if out.stored]
         steps = zip(self.program.steps, self.program.reached_from(varying), strict=True)
         return {
-            "out_size": sum(out.dtype.size for out in self.outs),
-            "masked_stores": 0 if self.tma_rows or self.tma_columns else sum(1 / out.vector for out in self.outs),
+            "out_size": sum(out.dtype.size for out in stored),
+            "masked_stores": 0 if self.tma_rows or self.tma_columns else sum(1 / out.vector for out in stored),
             # The length of an op's source stands in for its cost, so that a user's op needs no figure.
             "epilogue_steps": sum(len(OPS[op].cuda) // 16 + 1 for (op, _), reached in steps if reached and op in OPS),
+            "unfolded": self.sink.fills_workspace,
             "full_arguments": sum(arg.is_full for arg in self.args),
         }
 
@@ -155,7 +198,7 @@ class Epilogue:
         arrays, types = (*self.outs, *self.args), self.types
         statements, results = functions.body(self.program, types, "input(Index<{}>{{}})")
         values = (*[types.results] * len(self.outs), *types.inputs[self.bs :])
-        counts = {"OUTPUTS": len(self.outs), "ARRAYS": len(arrays)}
+        counts = {"OUTPUTS": len(self.outs), "ARRAYS": len(arrays), **self.sink.constants(None)}
         text = [
             "#include <Functions>",
             define_struct("Epilogue", {**counts, "Input": types.inputs[0], "Result": types.results}),
@@ -169,6 +212,7 @@ class Epilogue:
                 "VECTOR": array.vector,
                 "ROWS_DIFFER": array.rows_differ,
                 "COLUMNS_DIFFER": array.columns_differ,
+                **(self.sink.constants(index) if index < len(self.outs) else {}),
             }
             text.append("template <> " + define_struct(f"Array<{index}>", members))
         text.append(

@@ -13,8 +13,8 @@
 #include "epilogue/partials.cuh"
 
 template <class Accumulators> struct FragmentStore {
-  static constexpr u32 TEAM =
-      Store::TRANSPOSED || Sink::TRANSPOSES ? Store::PIECE / 16 : 1;  // The warps that share buffers.
+  // The warps that share buffers.
+  static constexpr u32 TEAM = Sink::SPANS_WARPS ? 4 : Store::TRANSPOSED || Sink::TRANSPOSES ? Store::PIECE / 16 : 1;
   u32 team, member, warp_row, turn = 0;
 
   DEVICE FragmentStore(u32 math_warp, u32 warp_row)
@@ -78,7 +78,7 @@ template <class Accumulators> struct FragmentStore {
   // must make the same calls.
   template <int O, int WIDTH> struct Piece {
     using Type = typename Array<O>::Type;
-    static constexpr int ROWS = 16, COLUMNS = WIDTH, BLOCK_ROWS = 16 * TEAM;
+    static constexpr int ROWS = 16, COLUMNS = WIDTH, BLOCK_ROWS = 16 * TEAM, BUFFERED_COLUMNS = Store::PIECE;
     FragmentStore& owner;
     const Window& window;
     const Work& work;
@@ -163,7 +163,7 @@ template <class Accumulators> struct FragmentStore {
   }
 
   template <int COLUMN>
-  DEVICE void store_piece(const Window& window, const Work& work, Accumulators& accumulators, int block) {
+  DEVICE void store_piece(Sink& sink, const Window& window, const Work& work, Accumulators& accumulators, int block) {
     constexpr int WIDTH = min_of(Store::PIECE, Tile::N - COLUMN), PAIRS = WIDTH / 4;
     const int row = Accumulators::row(2 * block);
     const Window own = window.from(lane() / 4, lane() % 4 * 2);
@@ -182,7 +182,7 @@ template <class Accumulators> struct FragmentStore {
       Piece<O, WIDTH> piece = {*this, window, work, row, COLUMN};
 #pragma unroll
       for (int i = 0; i < PAIRS; ++i) piece.pairs[i] = convert_all<typename Array<O>::Type>(results[i][O]);
-      Sink::take_piece<O>(piece);
+      sink.take_piece<O>(piece);
     });
   }
 
@@ -198,13 +198,16 @@ template <class Accumulators> struct FragmentStore {
             partials.store<2>(pair(accumulators, r, c), Accumulators::row(r), Accumulators::column(c));
       return;
     }
+    Sink sink(work);
 #pragma unroll
-    for (int block = 0; block < Accumulators::ROWS / 2; ++block)
+    for (int block = 0; block < Accumulators::ROWS / 2; ++block) {
       static_for<ceil_div(Tile::N, Store::PIECE)>([&](auto piece) {
         constexpr int COLUMN = decltype(piece)::VALUE * Store::PIECE;
         if (Accumulators::row(2 * block) < window.rows + int(16 * member) && COLUMN < window.columns)
-          store_piece<COLUMN>(window, work, accumulators, block);
+          store_piece<COLUMN>(sink, window, work, accumulators, block);
       });
+      sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), Accumulators::row(2 * block));
+    }
   }
 
   // The block's shared memory must last until TMA has read it.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,20 @@ from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS
 
 ROWS = 16
+HEAVY_REGISTERS = 64
+
+
+def _registers(epilogue: Epilogue, piece: int, accumulator_size: int) -> int:
+    sizes = sum(arg.dtype.size for arg in epilogue.args if arg.is_full)
+    held = piece * (sizes + epilogue.types.results.size - accumulator_size) // 8
+    return held + piece // 2 * (len(epilogue.outs) - 1 + any(not out.stored for out in epilogue.outs))
+
+
+def piece_of(epilogue: Epilogue, buffer_bytes: int) -> int:
+    """Narrower where whole lines would take more registers than the largest tiles can spare."""
+    widest = max((out.dtype.size for out in epilogue.outs if out.buffered), default=1)
+    is_heavy = _registers(epilogue, 64, epilogue.types.results.size) > HEAVY_REGISTERS and not epilogue.tma_columns
+    return min(32 if is_heavy else 64, buffer_bytes // ROWS // widest)
 
 
 @dataclass
@@ -32,10 +47,14 @@ class FragmentStore(Store):
     """Of each warp. With two, it fills one while the other is stored."""
     buffer_bytes: int
 
-    @property
+    @cached_property
     def piece(self) -> int:
         """The columns that a warp stores at a time."""
-        return min(64, self.buffer_bytes // ROWS // max(out.dtype.size for out in self.epilogue.outs))
+        return piece_of(self.epilogue, self.buffer_bytes)
+
+    @property
+    def partial_rows(self) -> int:
+        return 4 * ROWS
 
     @property
     def uses_tma(self) -> bool:
@@ -45,9 +64,7 @@ class FragmentStore(Store):
 
     def registers(self, accumulator_size: int) -> int:
         """Beside the accumulators, a thread holds a piece of full arguments, wide results and further outputs."""
-        sizes = sum(arg.dtype.size for arg in self.epilogue.args if arg.is_full)
-        held = self.piece * (sizes + self.epilogue.types.results.size - accumulator_size) // 8
-        return held + self.piece // 2 * (len(self.epilogue.outs) - 1)
+        return _registers(self.epilogue, self.piece, accumulator_size)
 
     def constants(self) -> Definitions:
         return {
@@ -55,13 +72,19 @@ class FragmentStore(Store):
             "TRANSPOSED": self.epilogue.tma_columns,
             "PIECE": self.piece,
             "OFFSET": self.offset,
+            "PARTIAL_ROWS": self.partial_rows,
+            "THREAD_ROWS": 2,
+            "THREAD_COLUMNS": 1,
+            "THREAD_RUN": 1,
+            "ROW_LANES": 4,
             "BUFFERS": self.buffers,
             "BUFFER_BYTES": self.buffer_bytes,
         }
 
-    def tensor_maps(self, problem: Problem) -> list[TensorMap]:
+    def tensor_maps(self, problem: Problem) -> list[TensorMap | None]:
         if self.epilogue.tma_rows:
-            return [tensor_map(out, -1, (self.piece, ROWS)) for out in problem.outs]
+            pairs = zip(problem.outs, self.epilogue.outs, strict=True)
+            return [tensor_map(out, -1, (self.piece, ROWS)) if access.stored else None for out, access in pairs]
         return [tensor_map(out, -2, (self.piece, 8)) for out in problem.outs if self.epilogue.tma_columns]
 
     def features(self) -> dict[str, float]:

@@ -2,9 +2,10 @@
 // element has one writer. Of an element that is kept, only the row can lie outside the matrix.
 // store.cuh explains the hooks.
 
-#include "epilogue/window.cuh"
+#include "epilogue/stateless.cuh"
 
-struct Sink {
+struct Sink : Stateless {
+  using Stateless::Stateless;
   static constexpr bool TRANSPOSES = true;
 
   // How far an element lies below the diagonal.

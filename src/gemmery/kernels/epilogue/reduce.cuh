@@ -50,5 +50,6 @@ KERNEL(Params) {
     for (u32& word : others.at) word = ptx::shuffle(word, lane() ^ distance);
     accumulators += bit_cast<Runs>(others);
   }
-  if (inside && lane() < teams) window.apply_and_store<Sink, RUN>(0, 0, accumulators);
+  Sink sink(work);
+  if (inside && lane() < teams) window.apply_and_store<RUN>(sink, 0, 0, accumulators);
 }

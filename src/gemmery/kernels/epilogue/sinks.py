@@ -1,6 +1,18 @@
 """The registry of sinks. A product names the one that it needs."""
 
-from gemmery.kernels.epilogue.base import Sink
-from gemmery.kernels.epilogue.mirror import Mirror
+from collections.abc import Callable
 
-SINKS = {"store": Sink(), "mirror": Mirror()}
+from gemmery.kernels.epilogue.base import Sink
+from gemmery.kernels.epilogue.fold_sink import Folding
+from gemmery.kernels.epilogue.mirror import Mirror
+from gemmery.problem.products.base import Product
+
+_SINKS: dict[str, Callable[[Product], Sink]] = {
+    "store": lambda product: Sink(),
+    "mirror": lambda product: Mirror(),
+    "reduce": lambda product: Folding(product.reductions),
+}
+
+
+def sink_of(product: Product) -> Sink:
+    return _SINKS[product.sink](product)

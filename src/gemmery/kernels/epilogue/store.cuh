@@ -1,10 +1,12 @@
 // The sink that stores each result in its own place.
 //
-// A sink is offered the finished results of output O, in the output's type, in one of two ways.
+// A store makes a sink for each tile, and offers it the finished results of output O, in the output's type, in one of
+// two ways.
 
-#include "epilogue/window.cuh"
+#include "epilogue/stateless.cuh"
 
-struct Sink {
+struct Sink : Stateless {
+  using Stateless::Stateless;
   static constexpr bool TRANSPOSES = false;  // Whether it needs the pieces of several warps as one square block.
 
   // A thread holds N adjacent results of one row.

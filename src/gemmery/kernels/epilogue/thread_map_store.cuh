@@ -62,6 +62,7 @@ template <class Accumulators> DEVICE void store_by_thread_map(const Params& para
   const u32 column = ptx::thread() / WARP % Store::WARPS_PER_GROUP * Store::WARP_COLUMNS +
                      lane() % Store::ACCESS_WIDTH * Store::VECTOR;
   const Window window = Window(params, work).from(row, column);
+  Sink sink(work);
 #pragma unroll
   for (int step = 0; step < Store::STEPS; ++step) {
     if (step * Store::STEP_ROWS >= work.m_end - work.m) break;
@@ -75,9 +76,11 @@ template <class Accumulators> DEVICE void store_by_thread_map(const Params& para
       const auto runs = buffered_runs(first_row(Store::STEP_ROWS) + down, column + along);
       const int below = step * Store::STEP_ROWS + down;
       if (!Scheduling::LEAVES_PARTIALS || work.slot == WHOLE)
-        window.apply_and_store<Sink, Store::VECTOR>(below, along, runs);
+        window.apply_and_store<Store::VECTOR>(sink, below, along, runs);
       else if (below < window.rows) Partials(params, work.slot, row + below, column + along).store<Store::VECTOR>(runs);
+      if ((i + 1) % Store::COLUMN_ITERATIONS == 0) sink.end_rows(window, below);
     }
   }
   ptx::sync_block();
+  sink.end_tile(window, Store::GROUPS * Store::WARPS_PER_GROUP);
 }

@@ -53,6 +53,10 @@ class ThreadMapStore(Store):
         return self.slabs * shape.group * shape.row * (shape.column + PADDING)
 
     @property
+    def partial_rows(self) -> int:
+        return self.thread_map.tile_rows
+
+    @property
     def accesses(self) -> dict[str, int]:
         """A group's warps lie below each other. For columns they lie side by side, and each takes all a step's rows."""
         own = self.thread_map
@@ -77,6 +81,11 @@ class ThreadMapStore(Store):
             "WARPS_PER_GROUP": thread_map.warps_per_group,
             "VECTOR": thread_map.elements_per_access,
             **self.accesses,
+            "PARTIAL_ROWS": self.partial_rows,
+            "THREAD_ROWS": 1,
+            "THREAD_COLUMNS": self.accesses["COLUMN_ITERATIONS"] * thread_map.elements_per_access,
+            "THREAD_RUN": thread_map.elements_per_access,
+            "ROW_LANES": self.accesses["ACCESS_WIDTH"],
         }
 
     def features(self) -> dict[str, float]:

@@ -121,14 +121,14 @@ struct Window {
     return results;
   }
 
-  template <class Sink, int N>
-  DEVICE void apply_and_store(int row, int column, const AccumulatorRuns<N>& accumulators) const {
+  template <int N, class Sink>
+  DEVICE void apply_and_store(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators) const {
     ArgumentRuns<N> arguments;
     load_arguments(arguments, row, column);
     const ResultRuns<N> results = apply<N>(accumulators, arguments);
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
-      Sink::template take_run<O>(*this, row, column, convert_all<typename Array<O>::Type>(results[O]));
+      sink.template take_run<O>(*this, row, column, convert_all<typename Array<O>::Type>(results[O]));
     });
   }
 };

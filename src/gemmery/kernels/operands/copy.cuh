@@ -1,11 +1,11 @@
 // Copies one K step of an operand from global to shared memory with ordinary threads.
 //
-// It takes any strides and alignment, converts and maps elements on the way, and writes zeros
+// It takes any strides and alignment, gathers, converts and maps elements on the way, and writes zeros
 // outside the bounds. `Operand` is a generated struct: see copy.py. An operand's matrix
 // has a row for each M or N, and a column for each K. A run of VECTOR elements is all inside the
 // bounds or all outside.
 
-#include "work.cuh"
+#include "operands/gather.cuh"
 
 // The place of element (mn, k) in an operand's tile. A tile is a run of chunks, each LINES lines of
 // LINE elements. The swizzle is TMA's: it spreads a column of lines over all banks.
@@ -26,11 +26,16 @@ template <class Operand, int COPIERS> struct Copier {
   static constexpr int ACROSS = INNER / (VECTOR * LANES), ACCESSES = ACROSS * ceil_div(OUTER, PASS);
   static constexpr int IN_FLIGHT = min_of<int>(
       16, (sizeof(Source) > 2 ? 32 : 128) / (sizeof(Source) * VECTOR));  // Plain loads before the first is used.
+  static constexpr bool PICKS_INNER = Operand::GATHERED && Operand::GATHERS_K == INNER_IS_K,
+                        PICKS_OUTER = Operand::GATHERED && !PICKS_INNER;
   using Run = Vector<Source, VECTOR>;
+  using OwnPicks = Picks<Operand, PICKS_INNER ? ACROSS : ACCESSES / ACROSS, PICKS_INNER ? LANES : PASS>;
 
   u64 address;
   i64 inner_stride, outer_stride;
   int inner, outer, mn_count;
+  OwnPicks picks;
+  i64 pick_stride;
 
   Copier() = default;
   DEVICE Copier(const Matrix& matrix, const Batch& batch, int mn, int mn_end) {
@@ -43,18 +48,36 @@ template <class Operand, int COPIERS> struct Copier {
     address = address_of(matrix, batch, mn, 0) + inner * inner_stride + outer * outer_stride;
   }
 
-  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on, and then zeros.
-  DEVICE void copy(const typename Operand::Number* numbers, u32 tile, int part, int k, int k_count) const {
+  // For the `which`th operand of a work item. Along a gathered axis, only the index moves the address.
+  template <class Item> DEVICE Copier(const Item& work, int which, int mn, int mn_end)
+      : Copier(which ? work.problem->b[which - 1] : work.problem->a, work.batch, Operand::GATHERED && !Operand::GATHERS_K ? 0 : mn, mn_end) {
+    if constexpr (Operand::GATHERED) {
+      const int own = PICKS_INNER ? inner : outer;
+      picks = {work.problem->gathers[which], own, Operand::GATHERS_K ? work.k_begin : mn, Operand::GATHERS_K ? work.k_end : mn_end};
+      mn_count = mn_end - mn;
+      pick_stride = PICKS_INNER ? inner_stride : outer_stride;
+      address -= own * pick_stride;
+      (PICKS_INNER ? inner_stride : outer_stride) = 0;
+    }
+  }
+
+  // Fills the `part`th matrix of a tile with `k_count` elements of K from `k` on, and then zeros. Steps of K must
+  // come in order.
+  DEVICE void copy(const typename Operand::Number* numbers, u32 tile, int part, int k, int k_count) {
+    if constexpr (Operand::GATHERED) picks.advance(k + k_count);
     const int inner_left = (INNER_IS_K ? k_count : mn_count) - inner,
               outer_left = (INNER_IS_K ? mn_count : k_count) - outer;
     u64 line = address + k * (INNER_IS_K ? inner_stride : outer_stride);
     auto along = [](int i) { return i % ACROSS * LANES * VECTOR; };
     auto down = [](int i) { return i / ACROSS * PASS; };
     auto exists = [&](int i) { return i < ACCESSES && (down(i) + PASS <= OUTER || outer + down(i) < OUTER); };
-    auto valid = [&](int i) { return down(i) < outer_left && along(i) < inner_left; };
+    auto pick = [&](int i) { return Operand::GATHERED && i < ACCESSES ? picks.picked[PICKS_INNER ? i % ACROSS : i / ACROSS] : 0; };
+    auto valid = [&](int i) {
+      return (down(i) < outer_left || (PICKS_OUTER && !Operand::GATHERS_K)) && along(i) < inner_left && pick(i) >= 0;
+    };
     auto source = [&](int i) {  // Called for each i in turn. A running address needs fewer registers.
       if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
-      return line + along(i) * inner_stride;
+      return line + along(i) * inner_stride + (Operand::GATHERED ? u32(pick(i)) * pick_stride : 0);
     };
     auto target = [&](int i, int element) {
       const u32 x = inner + along(i) + element, y = outer + down(i);

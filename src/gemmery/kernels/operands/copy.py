@@ -46,6 +46,9 @@ def operand_struct(
         "MAPPED": result != "x",
         "SCALE_GRAIN": load.grain,
         "Scale": load.scale,
+        "GATHERED": load.index is not None,
+        "GATHERS_K": load.gathers_k,
+        "Index": load.index or "int",
         **(more or {}),
     }
     mapping = f"static DEVICE Compute map(const Number* numbers, Compute x) {{\n{statements}  return {result};\n}}"

@@ -15,7 +15,7 @@ from gemmery.problem.view import WIDEST_ACCESS
 
 @dataclass(frozen=True)
 class Load:
-    """How A, or every B, is read: plain, or with block scales, or through a `gm.Mapped` function."""
+    """How A, or every B, is read: plain, gathered, with block scales, or through a `gm.Mapped` function."""
 
     source: DType
     element: DType
@@ -28,16 +28,22 @@ class Load:
     """The rows that share a block scale, or 0 without any."""
     scale: DType = F32
     """The type of its block scales."""
+    index: DType | None = None
+    """The type of its index, if it is gathered."""
+    gathers_k: bool = False
 
     @staticmethod
     def of(operands: Sequence[Operand], element: DType, cuts: tuple[int, int] = (0, 0)) -> Load:
         """Groups may begin and end at any multiple of `cuts`, along the rows and along K. 0 means nowhere."""
-        first = operands[0]
+        first, gather = operands[0], operands[0].gather
         inner = first.view.inner_axis
         vector = math.gcd(*(operand.view.vector(inner) for operand in operands), first.view.shape[inner], cuts[inner])
         contiguous = all(operand.view.is_contiguous(inner) for operand in operands)
         scale = first.scale.dtype if first.scale else F32
-        return Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain, scale)
+        load = Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain, scale)
+        if gather and gather.along_k == load.k_major:  # Each element is picked by itself.
+            load = replace(load, contiguous=False, vector=1)
+        return replace(load, index=gather.indices.dtype, gathers_k=gather.along_k) if gather else load
 
 
 @dataclass(frozen=True)
@@ -74,6 +80,10 @@ class Operands:
     @property
     def block_scaled(self) -> bool:
         return bool(self.a.grain or self.b.grain)
+
+    @property
+    def gathered_sides(self) -> list[int]:
+        return [side for side in (0, 1) if self[side].index]
 
     @property
     def is_aligned(self) -> bool:

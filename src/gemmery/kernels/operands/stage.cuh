@@ -9,14 +9,16 @@ template <int COPIERS> struct StageCopier {
   Copier<A, COPIERS> a;
   Copier<B, COPIERS> b[Operands::BS];
 
-  DEVICE StageCopier(const Work& work) : a(work.problem->a, work.batch, work.m, work.m_end) {
+  DEVICE StageCopier(const Work& work) : a(work, 0, work.m, work.m_end) {
 #pragma unroll
-    for (int p = 0; p < Operands::BS; ++p) b[p] = {work.problem->b[p], work.batch, work.n, work.problem->n};
+    for (int p = 0; p < Operands::BS; ++p) b[p] = {work, 1 + p, work.n, work.problem->n};
   }
 
-  DEVICE void copy(const Params& params, u32 stage, int k, int k_count) const {
-    a.copy(params.numbers, stage + A::OFFSET, 0, k, k_count);
+  template <bool ONLY_GATHERED = false> DEVICE void copy(const Params& params, u32 stage, int k, int k_count) {
+    if constexpr (A::GATHERED || !ONLY_GATHERED) a.copy(params.numbers, stage + A::OFFSET, 0, k, k_count);
+    if constexpr (B::GATHERED || !ONLY_GATHERED) {
 #pragma unroll
-    for (int p = 0; p < Operands::BS; ++p) b[p].copy(params.numbers, stage + B::OFFSET, p, k, k_count);
+      for (int p = 0; p < Operands::BS; ++p) b[p].copy(params.numbers, stage + B::OFFSET, p, k, k_count);
+    }
   }
 };

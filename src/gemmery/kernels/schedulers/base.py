@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from gemmery.kernels.config import Config
 from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms
 from gemmery.kernels.launch import Launch, LaunchList
-from gemmery.kernels.parameters import grid_values, problem_values
+from gemmery.kernels.parameters import packed_grid, problem_values
 from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.schedulers.rectangular import Tiling
 from gemmery.kernels.source import Definitions
@@ -103,6 +104,11 @@ def batch_work(spec: KernelSpec, assignment: Assignment, batch: Sequence[int]) -
     """The tiles of a batch of equal matrices."""
     problem, config = assignment.problem, assignment.config
     assert config.band
-    grid = grid_values(*spec.grid(problem.m, problem.n), config.band, batch)
-    values = {"problem": problem_values(problem), "grid": grid, "promote_from": assignment.promote_from}
-    return Work(values | {"prefetch": config.prefetch}, grid["tiles"])
+    down, across = spec.grid(problem.m, problem.n)
+    values = {
+        "problem": problem_values(problem),
+        "grid": packed_grid(down, across, config.band, tuple(batch), spec.operands.batch_rank),
+        "promote_from": assignment.promote_from,
+        "prefetch": config.prefetch,
+    }
+    return Work(values, down * across * math.prod(batch))

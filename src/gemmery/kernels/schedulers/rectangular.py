@@ -9,6 +9,7 @@ import numpy as np
 
 from gemmery.kernels.config import Triple
 from gemmery.kernels.source import Definitions, Provided, include, structs
+from gemmery.problem.arithmetic import ceil_div
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Tiling:
 
     def grid(self, m: Any, n: Any, tile_m: Any, tile_n: Any) -> tuple[Any, Any]:
         """Its rows and columns, from numbers or arrays of them."""
+        if type(m) is int:
+            return ceil_div(m, tile_m), ceil_div(n, tile_n)
         return np.ceil(m / tile_m), np.ceil(n / tile_n)
 
 
@@ -29,11 +32,11 @@ def tile_constants(tile: Triple, cluster: tuple[int, int]) -> Definitions:
 
 
 def helper_definitions(
-    threads: int, batch_rank: int, tile: Triple = (1, 1, 1), tiling: Tiling | None = None
+    threads: int, batch_rank: int, tile: Triple = (1, 1, 1), tiling: Tiling | None = None, resident: int = 4
 ) -> Provided:
     """What order.cuh needs, in a kernel whose blocks each take one tile."""
     return {"Tiling": include((tiling or Tiling()).header)} | structs(
-        Block={"THREADS": threads, "RESIDENT": 4},
+        Block={"THREADS": threads, "RESIDENT": resident},
         Tile=tile_constants(tile, (1, 1)),
         Scheduling={"BATCH_RANK": batch_rank, "K_ALIGNMENT": 1},
     )

@@ -38,7 +38,8 @@ class Split(Scheduler):
         parts = np.concatenate(np.broadcast_arrays(2, 3, np.maximum(4, np.floor(filling / 2)), filling, STREAM), axis=1)
         cut = Cut.of(tiles, steps, kernels.clusters, parts)
         size = cut.slots * kernels.cluster_m * kernels.cluster_n * kernels.m * kernels.n * kernels.accumulator_size
-        return parts, (cut.tiles > 0) & (steps >= np.maximum(2, parts)) & (size <= MAX_PARTIAL_BYTES)
+        allowed = (cut.tiles > 0) & (steps >= np.maximum(2, parts)) & (size <= MAX_PARTIAL_BYTES)
+        return parts, allowed & ((cut.tiles == tiles) | (kernels.unfolded == 0))  # Whole tiles would fill a matrix too.
 
     def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
         own, rows = constants.reduction, np.minimum(kernels.m, situation.shape.m[..., :1])

@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from gemmery.kernels.launch import Launch, LaunchList
 from gemmery.kernels.schema import Address, Packed, Struct
 from gemmery.kernels.source import Source, structs
@@ -22,13 +24,14 @@ def _source(words: int) -> Source:
 def upload(table: Packed, launches: LaunchList) -> Address:
     data, size = table.data.ljust(round_up(len(table.data), 16), b"\0"), 8 * WORDS[-1]
     address = launches.reserve(len(data))
-    pieces = [Packed(data[start : start + size]) for start in range(0, len(data), size)]
-    for at, pointer in table.addresses:
-        pieces[at // size].addresses.append((at % size, pointer))
-    for index, piece in enumerate(pieces):
+    places, *rest = np.empty((3, 0), np.int64) if table.address_table is None else table.address_table
+    numbers, within = np.divmod(places, size)
+    for index, start in enumerate(range(0, len(data), size)):
+        own = np.stack([within, *rest])[:, numbers == index]
+        piece = Packed(data[start : start + size], address_table=own if own.size else None)
         count = len(piece.data) // 8
         source = _source(min(words for words in WORDS if words >= count))
-        target = address._replace(offset=address.offset + index * size)
+        target = address._replace(offset=address.offset + start)
         params = source.params.pack({"target": target, "count": count, "words": piece})
         launches.append(Launch(source, params, ceil_div(count, 2 * THREADS), THREADS))
     return address

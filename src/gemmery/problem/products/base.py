@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gemmery.errors import ShapeError
+from gemmery.expr.reductions import Reduction
 
 Shape = Sequence[Any]
 """Its sizes may be symbolic."""
@@ -32,6 +33,8 @@ class Product(ABC):
     stacks_rows: bool = True
     """Whether a batch of As that share their Bs may be taken as one tall A."""
     is_symmetric: bool = False
+    reductions: tuple[Reduction | None, ...] = ()
+    """Empty, or an entry for each output. Their axes are the problem's: -2 is M, and -1 is N."""
     equivalent: Product | None = None
     """Another that gives this one's guarantees as long as all tiles cut K alike, and may be faster."""
 

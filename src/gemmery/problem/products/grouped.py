@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 from gemmery.problem.products.base import Shape, check_matrices
 from gemmery.problem.products.dense import Dense
 from gemmery.problem.signature import GROUPED
 
 
 class Grouped(Dense):
-    schedulers = ("grouped",)
+    schedulers: ClassVar[tuple[str, ...]] = ("grouped",)
     differentiated_by = GROUPED
     is_group = True
 
@@ -17,3 +19,10 @@ class Grouped(Dense):
 
     def batch_and_axes(self, a: Shape, b: Shape, ends: Shape) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
         return (1,), (None, 0, 1)
+
+
+class Apart(Grouped):
+    """A member that has launches of its own, since the group's table has no room for indices or partial reductions."""
+
+    schedulers = Dense.schedulers
+    is_group = False

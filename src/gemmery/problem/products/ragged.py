@@ -57,7 +57,8 @@ class RaggedRows(Product):
         return (max(ends[0], 1),), (None, 0, 1)
 
     def typical_sizes(self, m: int, n: int, k: int, matrices: int) -> list[tuple[int, int, int, float]]:
-        return [(max(1, round(m / matrices * size)), n, k, matrices / len(UNEVEN_GROUPS)) for size in UNEVEN_GROUPS]
+        filled = max(1, min(matrices, m))
+        return [(max(1, round(m / filled * size)), n, k, filled / len(UNEVEN_GROUPS)) for size in UNEVEN_GROUPS]
 
 
 def _check_ranks(a: Shape, b: Shape, ends: Shape) -> None:

@@ -13,7 +13,7 @@ from gemmery.problem.signature import GROUPED, Places, Signature
 
 def is_own_transpose(signature: Signature, layouts: Sequence[Any], addresses: Sequence[int]) -> bool:
     """Whether the one B is A's transpose in the same memory, and is scaled and mapped alike."""
-    if len(signature.operands) != 2 or signature.product == GROUPED:
+    if len(signature.operands) != 2 or signature.product == GROUPED or signature.gathers:
         return False
 
     def mirror(one: int | None, other: int | None) -> bool:
@@ -32,6 +32,8 @@ def _swapped(sizes: Sequence[int]) -> tuple[int, ...]:
 
 
 def as_promised(problem: Problem, result: tuple[int, ...], has_vector: bool) -> Problem:
+    if problem.product.reductions:
+        raise ConfigError("a reduction needs every element, and symmetric=True computes half: leave symmetric= out")
     if problem.product.cuts_rows:
         raise ConfigError("groups of rows have no symmetric result: leave symmetric= out")
     if has_vector or problem.m != problem.n:
@@ -44,7 +46,12 @@ def as_promised(problem: Problem, result: tuple[int, ...], has_vector: bool) -> 
 def where_seen(problem: Problem, arguments: int) -> Problem:
     """For A times its own transpose. The first so many args are the caller's, and the rest are the scales."""
     read = [arg for index, arg in enumerate(problem.args[:arguments]) if index not in problem.unread_args]
-    if problem.batch_invariant or problem.m < 2 or any(arg.strides[-2:] != (0, 0) for arg in read):
+    if (
+        problem.batch_invariant
+        or problem.product.reductions
+        or problem.m < 2
+        or any(arg.strides[-2:] != (0, 0) for arg in read)
+    ):
         return problem
     # Elsewhere, elements that mirror each other meet their pieces or their scales in different orders.
     scaled = len(problem.args) > arguments or problem.a.scale is not None

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
-from gemmery.kernels.launch import Launch, LaunchList
-from gemmery.kernels.schema import TensorMap
+from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.target import HOPPER, Target
 from gemmery.problem.job import Job
 from gemmery.runtime.backend import Backend, Executable
 from gemmery.runtime.cuda.ahead import compile_ahead
 from gemmery.runtime.cuda.driver import Gpu, api, check, context_id
+from gemmery.runtime.cuda.tensor_maps import MapSlot
 from gemmery.runtime.parameters import ParameterBlock
-
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
 @dataclass(frozen=True)
@@ -34,70 +32,47 @@ class CudaBackend(Backend):
         return CudaExecutable(self.gpu, launches)
 
 
-class _MapSlot:
-    """A tensor map inside a parameter block."""
-
-    def __init__(self, place: int, description: TensorMap) -> None:
-        self.description, self.place, self.address = description, place, 0
-        self.buffer, self.offset = description.address
-        self.handle = api().CUtensorMap(place)
-
-    def encode(self, address: int) -> None:
-        cuda, described = api(), self.description
-        element = "TFLOAT32" if described.rounds_to_tf32 else _MAP_TYPES[described.dtype.size]
-        swizzle = f"{described.swizzle}B" if described.swizzle else "NONE"
-        encoded = cuda.cuTensorMapEncodeTiled(
-            getattr(cuda.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
-            len(described.extents),
-            address,
-            [cuda.cuuint64_t(extent) for extent in described.extents],
-            [cuda.cuuint64_t(stride) for stride in described.strides],
-            [cuda.cuuint32_t(side) for side in described.box],
-            [cuda.cuuint32_t(1)] * len(described.box),
-            cuda.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cuda.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cuda.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cuda.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-        )
-        ctypes.memmove(self.place, check(encoded, f"to encode {described}").getPtr(), 128)
-
-
-class _BoundLaunch:
-    def __init__(self, gpu: Gpu, launch: Launch) -> None:
-        cuda = api()
-        self.params = ParameterBlock(launch)
-        self.maps = [_MapSlot(self.params.address + at, description) for at, description in launch.params.maps]
-        self._arguments = (ctypes.c_void_p * 1)(self.params.address)
-        self.arguments = ctypes.addressof(self._arguments)
-        attributes = []
-        if gpu.target.arch >= HOPPER:
-            attributes.append(early := cuda.CUlaunchAttribute())
-            early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            early.value.programmaticStreamSerializationAllowed = 1
-        if launch.cluster > 1:
-            attributes.append(cluster := cuda.CUlaunchAttribute())
-            cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
-        config = self.config = cuda.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = launch.threads, 1, 1
-        config.sharedMemBytes, config.attrs, config.numAttrs = launch.shared_bytes, attributes, len(attributes)
+@lru_cache(maxsize=4096)
+def _config(blocks: int, threads: int, shared_bytes: int, cluster: int, starts_early: bool, stream: int) -> Any:
+    """Launches share these, so none is ever changed."""
+    cuda, attributes = api(), []
+    if starts_early:
+        attributes.append(early := cuda.CUlaunchAttribute())
+        early.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+    if cluster > 1:
+        attributes.append(size := cuda.CUlaunchAttribute())
+        size.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size.value.clusterDim.x, size.value.clusterDim.y, size.value.clusterDim.z = cluster, 1, 1
+    config = cuda.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, attributes, len(attributes)
+    config.hStream = stream
+    return config
 
 
 class CudaExecutable:
     def __init__(self, gpu: Gpu, launches: LaunchList) -> None:
-        self._sources = [launch.source for launch in launches]
-        self.workspace_bytes = launches.workspace_bytes
-        self.gpu, self._context, self._cuda = gpu, int(gpu.context), api()
-        compile_ahead(gpu.unloaded(self._sources)[1:], gpu.target)  # Beside the first.
-        with gpu.current():
-            self._functions = list(map(gpu.function, self._sources))
-        self._launches = [_BoundLaunch(gpu, launch) for launch in launches]
+        in_order, starts_early = launches.in_order, gpu.target.arch >= HOPPER
+        self._sources = [launch.source for launch in in_order]
+        if unloaded := gpu.unloaded(self._sources):
+            compile_ahead(unloaded[1:], gpu.target)  # Beside the first.
+        self.gpu, self.workspace_bytes, self._cuda = gpu, launches.workspace_bytes, api()
+        self._context, self._functions = int(gpu.context), gpu.primary_functions(self._sources)
+        self._shapes = [(x.blocks, x.threads, x.shared_bytes, x.cluster, starts_early) for x in in_order]
+        self._blocks = list(map(ParameterBlock, in_order))
+        self._maps = [
+            MapSlot(block.address + at, description)
+            for block, launch in zip(self._blocks, in_order, strict=True)
+            for at, description in launch.params.maps
+        ]
         self._in_other_contexts: dict[int, list[Any]] = {}
         self._lock = threading.Lock()  # The parameter blocks are shared by every thread that makes this call.
         self._addresses: list[int] | None = None
         self._numbers: list[float] | None = None
         self._stream: int | None = None
+        self._configs: list[tuple[int, Any, int]] = []
 
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
         cuda, functions = self._cuda, self._functions
@@ -112,26 +87,22 @@ class CudaExecutable:
         with self._lock:
             if addresses != self._addresses:
                 self._addresses = None
-                self._set_addresses(cuda, addresses)
+                for block in self._blocks:
+                    block.set_addresses(addresses)
+                for slot in self._maps:
+                    if (address := addresses[slot.buffer] + slot.offset) != slot.address:
+                        slot.move(address)
                 self._addresses = addresses
-            if numbers is not self._numbers or stream != self._stream:  # Equal lists may differ, as 0.0 and -0.0.
-                for launch in self._launches:
-                    launch.params.set_numbers(numbers)
-                    if stream != self._stream:
-                        launch.config.hStream = stream
-                self._numbers, self._stream = numbers, stream
-            for index, launch in enumerate(self._launches):
-                status = cuda.cuLaunchKernelEx(launch.config, functions[index], launch.arguments, 0)
+            if numbers is not self._numbers:  # Equal lists may differ, as 0.0 and -0.0.
+                for block in self._blocks:
+                    block.set_numbers(numbers)
+                self._numbers = numbers
+            if stream != self._stream:
+                self._configs = [
+                    (i, _config(*shape, stream), self._blocks[i].arguments) for i, shape in enumerate(self._shapes)
+                ]
+                self._stream = stream
+            for index, config, arguments in self._configs:
+                status = cuda.cuLaunchKernelEx(config, functions[index], arguments, 0)
                 if status[0]:
                     check(status, "to launch a kernel")
-
-    def _set_addresses(self, cuda: Any, addresses: list[int]) -> None:
-        for launch in self._launches:
-            launch.params.set_addresses(addresses)
-            for slot in launch.maps:
-                address = addresses[slot.buffer] + slot.offset
-                if not slot.address:
-                    slot.encode(address)
-                elif address != slot.address and (status := cuda.cuTensorMapReplaceAddress(slot.handle, address))[0]:
-                    check(status, "to move a tensor map")
-                slot.address = address

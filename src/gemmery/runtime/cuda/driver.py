@@ -63,6 +63,7 @@ class Gpu:
             arch, self._attribute("MULTIPROCESSOR_COUNT"), self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         )
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._device), "to make a context")
+        self._context_id = -1
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))
         self._functions: dict[tuple[int, bytes], Any] = {}
         self._by_source: WeakKeyDictionary[Source, dict[int, Any]] = WeakKeyDictionary()
@@ -91,6 +92,16 @@ class Gpu:
 
     def unloaded(self, sources: Iterable[Source]) -> list[Source]:
         return [source for source in dict.fromkeys(sources) if source not in self._by_source]
+
+    def primary_functions(self, sources: list[Source]) -> list[Any]:
+        """Loaded into the primary context."""
+        found = [self._by_source.get(source, {}).get(self._context_id) for source in sources]
+        if all([function is not None for function in found]):
+            reuses[0] += len(found)
+            return found
+        with self.current():
+            self._context_id = context_id()
+            return list(map(self.function, sources))
 
     def function(self, source: Source) -> Any:
         """Loaded into the current context, which must be on this GPU."""

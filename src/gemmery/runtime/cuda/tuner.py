@@ -27,8 +27,8 @@ from gemmery.selection.select import emit, select
 CANDIDATES, FINALISTS = 24, 3
 HEATS = Method(rounds=2, rest=0.005, lead_in=0, window=0.0005)
 FINAL = Method(rounds=5, rest=0.015, lead_in=0, window=0.001)
-MAPPED_TOLERANCE = 0.02
-"""Of the largest result. A function of the operands makes sums inexact, and their order then shows."""
+INEXACT_TOLERANCE = 0.02
+"""Of the largest result. A reduction, or a function of the operands, makes sums inexact, and their order then shows."""
 
 Progress = Callable[[str, int, int], object]
 """Is told what is being done, how much of it is, and how much there is."""
@@ -52,7 +52,7 @@ def microseconds_of(job: Job, gpu: Gpu, config: Config | None, numbers: list[flo
 def candidates(job: Job, asked: Config, target: Target, count: int = CANDIDATES) -> dict[Config, LaunchList]:
     """The default first."""
     if not (default := select(job, asked, target)):
-        raise ShapeError("the result is empty, so there is no kernel to tune")
+        raise ShapeError("the result or K is empty, so there is no kernel to tune")
     chosen = default[0].config
     found = {chosen: emit(job, default)}
     for choice in itertools.islice(default[0].rivals(), count):
@@ -97,7 +97,7 @@ def search(job: Job, asked: Config, numbers: list[float], gpu: Gpu, progress: Pr
 
 
 def _agree(job: Job, results: list[NDArray[np.uint8]], expected: list[NDArray[np.uint8]]) -> bool:
-    tolerance = MAPPED_TOLERANCE * any(operand.function for operand in job.signature.operands)
+    tolerance = INEXACT_TOLERANCE * (job.signature.reduces or any(each.function for each in job.signature.operands))
     for view, pair in zip(job.views()[-job.outputs :], zip(results, expected, strict=True), strict=True):
         if not np.array_equal(*pair):
             ours, theirs = (raw.view(view.dtype.numpy).astype(np.float64) for raw in pair)

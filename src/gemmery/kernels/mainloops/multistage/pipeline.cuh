@@ -73,7 +73,7 @@ struct Mainloop {
 
   DEVICE Accumulators sum(const Params& params, const Work& work) const {
     const Steps steps(work);
-    const StageCopier<Block::THREADS> copier(work);
+    StageCopier<Block::THREADS> copier(work);
     auto fill = [&](int step, u32 stage) {
       // Past the last step this only writes zeros. With no branch, copies are scheduled among the math.
       if ((A::ASYNC && B::ASYNC) || step < steps.count)

@@ -32,7 +32,13 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       turn_phase ^= 1;
       ptx::sync_warp();
     }
-    // Rows outside the matrix are multiplied too. Blocks that skipped them would drift apart along K,
+    // The last tile of a group may leave a warpgroup nothing. The others then have the tensor cores to themselves.
+    if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && work.m + int(mainloop.group_row) >= work.m_end) {
+      more = next(following, true);
+      mainloop.pass_over(work);
+      continue;
+    }
+    // Rows outside a whole matrix are multiplied too. Blocks that skipped them would drift apart along K,
     // and stop sharing their operands in the L2 cache.
     Accumulators accumulators;
     if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) accumulators = {};
@@ -49,8 +55,9 @@ KERNEL(Params) {
   const u32 warp_index = warp();
   if (warp_index == 0) Ring::create();
   if (Pipeline::TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) {
-    ptx::prefetch_map(params.a_maps.first);
-    for (const OperandMaps& maps : params.b_maps) ptx::prefetch_map(maps.first);
+    if constexpr (!A::GATHERED) ptx::prefetch_map(params.a_maps.first);
+    for (const OperandMaps& maps : params.b_maps)
+      if constexpr (!B::GATHERED) ptx::prefetch_map(maps.first);
   }
   ptx::sync_block();
   if constexpr (CLUSTER > 1) ptx::sync_cluster<false>();

@@ -2,7 +2,7 @@
 // One fetches A, one the Bs, and two any block scales.
 //
 // TMA fetches a K step where it can. It only knows the edges of the whole matrix, so
-// threads copy a step that ends at a group's or a partition's edge, and operands with no tensor map.
+// threads copy a step that ends at a group's or a partition's edge, gathered operands, and those with no tensor map.
 
 #include <Scheduler>
 #include "mainloops/wgmma/scales.cuh"
@@ -77,7 +77,7 @@ DEVICE Fetcher<B, Operands::BS, Tile::CLUSTER_M> fetcher_of_b(const Params& para
 // While the previous kernel ends, the first steps of B can already be on their way from memory.
 DEVICE void prefetch_first_steps(const Params& params) {
   Work work;
-  if (params.prefetch == 0 || !Scheduler(params).next(work) || !ptx::elect()) return;
+  if (B::GATHERED || params.prefetch == 0 || !Scheduler(params).next(work) || !ptx::elect()) return;
   const Steps steps(work);
   const auto b = fetcher_of_b(params, work);
 #pragma unroll 1
@@ -97,7 +97,7 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
   Ring ring;
   for (Work work; scheduler.next(work);) {
     const Steps steps(work);
-    const StageCopier<WARPGROUP> copier(work);
+    StageCopier<WARPGROUP> copier(work);
     const auto a = fetcher_of_a(params, work);
     const auto b = fetcher_of_b(params, work);
 #pragma unroll 1
@@ -105,14 +105,16 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
       const int k = steps.begin(step), k_count = steps.length(step);
       ring.wait_empty();
       if (Operands::BLOCK_SCALED && load_warp >= 2) RingScales::copy(ring, work, k);
-      if (Pipeline::TMA_LOADS && (Pipeline::THREAD_LOADS ? k_count == Tile::K : steps.count > 0)) {
+      if (Pipeline::TMA_LOADS && (Pipeline::COPIES_STEPS ? k_count == Tile::K : steps.count > 0)) {
+        copier.copy<true>(params, ring.tiles(), k, k_count);
         ring.arrive_after_copies(load_warp);
+        if constexpr ((A::GATHERED && !A::ASYNC) || (B::GATHERED && !B::ASYNC)) ptx::sync_warp();
         if (!ptx::elect()) continue;
-        if (load_warp == 0) a.fetch(ring, k);
-        else if (Pipeline::LOAD_WARPS == 2 || load_warp == 1) b.fetch(ring, k);
+        if (!A::GATHERED && load_warp == 0) a.fetch(ring, k);
+        else if (!B::GATHERED && (Pipeline::LOAD_WARPS == 2 || load_warp == 1)) b.fetch(ring, k);
         else ptx::arrive(ring.full());
       } else {
-        if constexpr (Pipeline::THREAD_LOADS) copier.copy(params, ring.tiles(), k, k_count);
+        if constexpr (Pipeline::COPIES_STEPS) copier.copy(params, ring.tiles(), k, k_count);
         else if (load_warp == 0) clear_stage(ring);
         ring.arrive_after_copies(load_warp);
         ptx::sync_warp();

@@ -134,6 +134,15 @@ struct Mainloop {
     return 0;
   }
 
+  DEVICE void pass_over(const Work& work) {
+#pragma unroll 1
+    for (int left = stages_for(work); left > 0; --left, ring.advance()) {
+      ptx::wait(ring.full(), ring.phase);
+      ptx::sync_warp();  // No lane may still be waiting when the stage is filled again.
+      ring.release();
+    }
+  }
+
   // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
   template <class Issued>
   DEVICE void sum(const Params& params, const Work& work, Accumulators& accumulators, Issued issued) {

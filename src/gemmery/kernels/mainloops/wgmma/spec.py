@@ -129,8 +129,24 @@ class WgmmaSpec(KernelSpec):
         return WARPGROUP * (1 + self.groups)
 
     @property
-    def thread_loads(self) -> bool:
+    def copies_steps(self) -> bool:
+        """Whether threads copy some K steps of both operands."""
         return not self.scheduler.has_tensor_maps or self.scheduler.cuts_k
+
+    @property
+    def thread_loads(self) -> bool:
+        return self.copies_steps or bool(self.operands.gathered_sides)
+
+    @cached_property
+    def _gathers_lightly(self) -> bool:
+        """Whether threads copy only whole rows of A, whose indices they read once."""
+        a = self.operands.a
+        return (
+            not self.copies_steps
+            and self.operands.gathered_sides == [0]
+            and a.k_major
+            and self.thread_copy(0).vector * a.source.size == WIDEST_ACCESS
+        )
 
     @property
     def a_in_registers(self) -> bool:
@@ -155,7 +171,7 @@ class WgmmaSpec(KernelSpec):
         if self.groups == 3:
             return (80, 144) if self.thread_loads else (32, 160)
         if self.thread_loads:
-            return 104, 200
+            return (72, 216) if self._gathers_lightly else (104, 200)
         return (24, 240) if self.accumulator_registers > 192 else (40, 232)
 
     @property
@@ -174,10 +190,14 @@ class WgmmaSpec(KernelSpec):
 
     # ---- Shared memory: the stages, the store's buffers, the barriers, and each stage's scales
 
-    @property
+    @cached_property
     def buffer_bytes(self) -> int:
-        """Short lines make room for block scales."""
-        return fragment_store.ROWS * BANK_ROW // (2 if self.operands.block_scaled else 1)
+        """Short lines make room for block scales, and narrow pieces need no more."""
+        whole = fragment_store.ROWS * BANK_ROW
+        is_narrow = (
+            fragment_store.piece_of(self.epilogue, whole // 2) == fragment_store.piece_of(self.epilogue, whole) < 64
+        )
+        return whole // (2 if self.operands.block_scaled or is_narrow else 1)
 
     @cached_property
     def store(self) -> FragmentStore:
@@ -232,7 +252,9 @@ class WgmmaSpec(KernelSpec):
 
     def thread_copy(self, side: int) -> ThreadCopy:
         load = self.operands[side]
-        load = load if self.thread_loads else replace(load, vector=1)  # Unused, and it must not cost a compile.
+        load = (
+            load if self.copies_steps or load.index else replace(load, vector=1)
+        )  # Unused, and it must not cost a compile.
         return ThreadCopy.of(load, self.shared_tile(side), self.target.arch, self.operands.tf32)
 
     # ---- Cost
@@ -247,7 +269,7 @@ class WgmmaSpec(KernelSpec):
             "a_in_registers": self.a_in_registers,
             "b_alignment": BANK_ROW if self._is_k_major(1) else math.gcd(BANK_ROW, b_line),
             "crowds": not self.leaves_room,
-            "copies": 0 if self.scheduler.has_tensor_maps else self.copy_accesses(),
+            "copies": self.copy_accesses(self.operands.gathered_sides if self.scheduler.has_tensor_maps else (0, 1)),
         }
 
     def tile_cost(self, kernels: Features, situation: Situation, constants: Constants) -> TileCost:
@@ -265,6 +287,7 @@ class WgmmaSpec(KernelSpec):
             "PINGPONG": self.pingpong,
             "TILE_WARPS": 4 * self.tile_groups,
             "TMA_LOADS": self.scheduler.has_tensor_maps,
+            "COPIES_STEPS": self.copies_steps,
             "THREAD_LOADS": self.thread_loads,
             "LOAD_WARPS": 4 if self.thread_loads or self.operands.block_scaled else 2,
             "LOAD_REGISTERS": self.registers[0],
@@ -300,8 +323,9 @@ class WgmmaSpec(KernelSpec):
     def map_values(self, problem: Problem) -> dict[str, Any]:
         maps: dict[str, Any] = {"out_map": self.store.tensor_maps(problem)}
         if self.scheduler.has_tensor_maps and problem.reads_operands and problem.k:
-            maps["a_maps"] = self._operand_maps(0, problem.a.view, not self.scheduler.cuts_rows)
-            maps["b_maps"] = [self._operand_maps(1, b.view, True) for b in problem.bs]
+            if not problem.a.gather:
+                maps["a_maps"] = self._operand_maps(0, problem.a.view, not self.scheduler.cuts_rows)
+            maps["b_maps"] = [self._operand_maps(1, b.view, True) for b in problem.bs if not b.gather]
         return maps
 
     def _operand_maps(self, side: int, view: View, trimmed: bool) -> dict[str, TensorMap]:

@@ -1,0 +1,59 @@
+"""The routines of problem/routines.py, on tensors. None has a gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmery.interop.torch import internals
+from gemmery.interop.torch.autocast import autocast_type
+from gemmery.interop.torch.autograd import needs_gradient
+from gemmery.interop.torch.dispatch import run_as_typed
+from gemmery.interop.torch.tensors import PLAIN
+from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE
+from gemmery.problem.signature import ROUTINE, Signature
+from gemmery.runtime.call import Call, Options, bind_matmul
+from gemmery.runtime.hosts import NUMPY, host_backend
+
+
+def _run(setting: tuple[Any, ...], inputs: list[Tensor], out_dtypes: tuple[Any, ...]) -> list[Any]:
+    signature = Signature(ROUTINE, (), args=len(inputs), numbers=0, out_dtypes=out_dtypes, block=setting)
+    return run_as_typed(Call(signature, None, inputs, None, [], 1, True))
+
+
+def column_sums(x: Tensor, dtype: torch.dtype) -> Any:
+    return _run((COLUMN_SUMS,), [x], (dtype,))[0]
+
+
+def route(ids: Tensor, weights: Tensor, experts: int) -> list[Any]:
+    """Each sorted row's token, each pair's row, the groups' ends, and each row's weight, as a column."""
+    inputs = [(ids if ids.dtype in (torch.int32, torch.int64) else ids.int()).contiguous(), weights.contiguous()]
+    return _run((ROUTE, experts), inputs, (torch.int32, torch.int32, torch.int32, weights.dtype))
+
+
+def combine(rows: Tensor, places: Tensor) -> Any:
+    """rows[places].sum(dim=1), for a packed matrix and the places that `route` gave."""
+    return _run((COMBINE,), [rows, places], (rows.dtype,))[0]
+
+
+def elementwise(function: Callable[..., Any], args: Sequence[Any], **keywords: Any) -> Any:
+    """As the epilogue of a product with K = 0, in the shape of the first array. Autocast does not apply."""
+    first = args[0].detach()
+    no_a, no_b = first[..., :0], first.as_strided((0, first.shape[-1]), (0, 0))
+    options = Options(epilogue=lambda _, *values: function(*values), args=tuple(args), **keywords)
+    call = bind_matmul(no_a, no_b, options=options)
+    results = run_as_typed(call)
+    return tuple(results) if call.several else results[0]
+
+
+def autocast_input(tensor: Tensor) -> Any:
+    """A layer's operand, as autocast has it. Our kernel costs the host half of what `to` does."""
+    if not internals.any_autocast() or (dtype := autocast_type(tensor)) == tensor.dtype:
+        return tensor
+    is_plain = type(tensor) in PLAIN and not needs_gradient([tensor]) and internals.is_unwatched([tensor])
+    if is_plain and (tensor.is_cuda or host_backend.get() is not NUMPY) and tensor.dim() > 1 and tensor.is_contiguous():
+        return elementwise(lambda x: x, [tensor], out_dtype=dtype)
+    return tensor.to(dtype)

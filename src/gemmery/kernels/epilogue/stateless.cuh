@@ -1,0 +1,14 @@
+// The hooks of a sink that keeps nothing from one result to the next. Their windows start at the thread's first element.
+
+#include "epilogue/window.cuh"
+
+struct Stateless {
+  static constexpr bool SPANS_WARPS = false;  // Whether it needs the pieces of a warpgroup as one block.
+
+  DEVICE Stateless(const Work&) {}
+
+  // A warp has offered all of the rows that its threads hold at `row`.
+  DEVICE void end_rows(const Window&, int row) {}
+  // The block has offered all its runs, and its shared memory is free.
+  DEVICE void end_tile(const Window&, u32 warps) {}
+};

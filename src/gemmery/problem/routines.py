@@ -1,0 +1,46 @@
+"""Routines: the small kernels, beside the products, that gemmery's own layers launch. kernels/routines/ has them.
+
+Only those layers call them, with arrays that they have checked.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.products.base import Shape
+from gemmery.problem.signature import Signature
+from gemmery.problem.view import View
+
+COLUMN_SUMS, ROUTE, COMBINE = "column sums", "route", "combine"
+
+_SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
+    COLUMN_SUMS: lambda x: [x[1:]],
+    ROUTE: lambda ids, weights, experts: [(ids[0] * ids[1],), ids, (experts,), (ids[0] * ids[1], 1)],
+    COMBINE: lambda rows, places: [(places[0], rows[1])],
+}
+"""From those of the inputs, and then the settings."""
+
+
+def routine_shapes(signature: Signature, inputs: Sequence[Shape]) -> list[tuple[Any, ...]]:
+    """Of the outputs. Sizes may be symbolic."""
+    name, *settings = signature.block or ()
+    return [tuple(shape) for shape in _SHAPES[name](*inputs, *settings)]
+
+
+@dataclass(frozen=True, eq=False)
+class Routine:
+    name: str
+    inputs: tuple[View, ...]
+    outs: tuple[View, ...]
+
+    @staticmethod
+    def of(signature: Signature, inputs: tuple[View, ...]) -> Routine:
+        inputs = inputs[: signature.args]
+        outs = zip(signature.out_dtypes, routine_shapes(signature, [view.shape for view in inputs]), strict=True)
+        packed = [
+            View.packed(i, dtype_of(dtype, "a type"), shape) for i, (dtype, shape) in enumerate(outs, len(inputs))
+        ]
+        return Routine((signature.block or ())[0], inputs, tuple(packed))

@@ -1,0 +1,221 @@
+"""`linear_cross_entropy` and `convert(fuse_loss=True)`, against PyTorch's own loss."""
+
+import copy
+import pickle
+from contextlib import nullcontext
+
+import pytest
+
+import gemmery as gm
+
+torch = pytest.importorskip("torch")
+from torch.nn import functional  # noqa: E402
+
+from gemmery.torch import convert, linear_cross_entropy, loss_passes  # noqa: E402
+
+
+@pytest.fixture
+def chunked(monkeypatch):
+    """A few tokens at a time."""
+    monkeypatch.setattr(loss_passes, "BUDGET", 40_000)
+
+
+def arrays(device, dtype, tokens=(3, 50), width=24, classes=203, scale=1.0):
+    shapes = (*tokens, width), (classes, width), (classes,)
+    x, weight, bias = ((scale * torch.randn(shape, device=device)).to(dtype).requires_grad_() for shape in shapes)
+    target = torch.randint(classes, tokens, device=device)
+    target.view(-1)[::5] = -100
+    return x, weight, target, bias
+
+
+def stock(x, weight, target, bias=None, softcap=None, **options):
+    logits = functional.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    logits = softcap * (logits / softcap).tanh() if softcap else logits
+    loss = functional.cross_entropy(logits.flatten(0, -2), target.flatten(), **options)
+    return loss.view(target.shape) if loss.dim() else loss
+
+
+def errors(function, given, factor=0.7, **options):
+    """Of the loss and of each gradient, as shares of their norms."""
+    ours, theirs = function(*given, **options), stock(*given, **options)
+    inputs, upstream = [each for each in given if each.requires_grad], factor * torch.rand_like(theirs)
+    found, expected = ([each, *torch.autograd.grad(each, inputs, upstream.to(each.dtype))] for each in (ours, theirs))
+    return [((a.double() - b.double()).norm() / b.double().norm()).item() for a, b in zip(found, expected, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"label_smoothing": 0.1, "softcap": 5.0}, {"reduction": "sum"}, {"reduction": "none"}], ids=str
+)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float64", 1e-13), ("float32", 2e-6), ("bfloat16", 8e-3)])
+def test_the_loss_and_its_gradients(device, chunked, dtype, tolerance, options):
+    given = arrays(device, getattr(torch, dtype))
+    assert max(errors(linear_cross_entropy, given, **options)) < tolerance
+    with torch.no_grad():
+        found, expected = (each(*given, **options).double() for each in (linear_cross_entropy, stock))
+    torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+def test_on_the_emulator():
+    given = arrays("cpu", torch.bfloat16)
+    with gm.device("emulator"):
+        assert max(errors(linear_cross_entropy, given, label_smoothing=0.1)) < 8e-3
+
+
+def test_gradcheck_to_the_second_order(device):
+    x, weight, target, bias = arrays(device, torch.float64, (6,), 4, 5)
+
+    def loss(x, weight, bias):
+        return linear_cross_entropy(x, weight, target, bias, softcap=3.0)
+
+    assert torch.autograd.gradcheck(loss, (x, weight, bias))
+    assert torch.autograd.gradgradcheck(loss, (x, weight, bias))
+    torch.testing.assert_close(torch.func.grad(loss)(x, weight, bias), torch.autograd.grad(loss(x, weight, bias), x)[0])
+
+
+def test_many_chunks_round_the_weights_gradient_no_more_than_one(device, monkeypatch):
+    given = arrays(device, torch.bfloat16, (4000,), 8, 64)[:3]
+    whole = errors(linear_cross_entropy, given)[2]
+    monkeypatch.setattr(loss_passes, "BUDGET", 6000)
+    assert errors(linear_cross_entropy, given)[2] < 1.2 * whole
+
+
+def test_large_logits_stay_accurate(device):
+    assert max(errors(linear_cross_entropy, arrays(device, torch.bfloat16, scale=4.0))) < 0.02
+
+
+def test_a_scaled_f16_loss_keeps_its_small_gradients(device):
+    given = arrays(device, torch.float16, (2000,), 16, 3000, scale=0.1)
+    assert max(errors(linear_cross_entropy, given, factor=2.0**16)) < 2e-3
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("frozen", [0, 1])
+def test_autocast_with_a_frozen_part(device, chunked, compiled, frozen):
+    given = arrays(device, torch.float32)
+    given[frozen].requires_grad_(False)
+    function = (
+        torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager") if compiled else linear_cross_entropy
+    )
+    assert 1e-4 < max(errors(torch.autocast(device, torch.bfloat16)(function), given)) < 0.02
+    assert max(errors(function, given, reduction="none")) < 2e-6
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+@pytest.mark.parametrize("tokens", [0, 4])
+def test_with_no_target_to_count_it_does_as_pytorch(device, reduction, tokens):
+    x, weight, target, _ = arrays(device, torch.float64, (tokens,))
+    losses = [
+        each(x, weight, torch.full_like(target, -100), reduction=reduction) for each in (linear_cross_entropy, stock)
+    ]
+    torch.testing.assert_close(*losses, equal_nan=True)
+    for _ in range(2):
+        torch.testing.assert_close(*(torch.autograd.grad(each, (x, weight), retain_graph=True) for each in losses))
+
+
+@pytest.mark.parametrize("stray", [-1, 203, 2**40])
+def test_a_target_out_of_range(device, stray):
+    x, weight, target, _ = arrays(device, torch.float32)
+    target[1, 1] = stray
+    with pytest.raises(gm.ShapeError, match="classes are 0 to 202") if device == "cpu" else nullcontext():
+        loss = linear_cross_entropy(x, weight, target)
+        assert loss.isnan() and torch.autograd.grad(loss, weight)[0].isnan().all()
+
+
+def test_bad_arguments_are_refused():
+    x, weight, target, bias = arrays("cpu", torch.float32)
+    for error, given, options in (
+        (gm.ShapeError, (x, weight.T, target), {}),
+        (gm.ShapeError, (x, weight, target[0]), {}),
+        (gm.ShapeError, (x, weight, target, bias[1:]), {}),
+        (gm.DTypeError, (x, weight, target.float()), {}),
+        (gm.DTypeError, (x.half(), weight, target), {}),
+        (gm.ConfigError, (x, weight, target), {"reduction": "average"}),
+        (gm.ConfigError, (x, weight, target), {"label_smoothing": 2}),
+        (gm.ConfigError, (x, weight, target), {"softcap": 0}),
+    ):
+        with pytest.raises(error):
+            linear_cross_entropy(*given, **options)
+
+
+@pytest.mark.gpu
+def test_it_stays_within_a_gibibyte_never_syncs_and_gives_equal_bits():
+    x, weight, target, _ = arrays("cuda", torch.bfloat16, (9000,), 256, 150_000, scale=0.2)
+    first = torch.autograd.grad(linear_cross_entropy(x, weight, target), (x, weight))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = torch.autograd.grad(linear_cross_entropy(x, weight, target), (x, weight))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert torch.cuda.max_memory_allocated() - before <= x.nbytes + weight.nbytes + 2**30
+    assert all(map(torch.equal, first, second))
+
+
+def twins(family, device, **config):
+    tiny = pytest.importorskip("test_convert").tiny
+    plain = tiny(family, device, **({"experts_implementation": "eager"} if family == "mixtral" else {})).train()
+    plain.config.update(config)
+    for module in plain.modules():
+        module.training = not isinstance(module, torch.nn.Dropout) and "Attention" not in type(module).__name__
+    return convert(copy.deepcopy(plain), fuse_loss=True), plain
+
+
+def assert_same_step(ours, plain, device, **keywords):
+    ids = torch.randint(2, 64, (2, 12), device=device)
+    outputs = [model(ids, labels=ids.where(ids % 5 > 0, -100), **keywords) for model in (ours, plain)]
+    torch.testing.assert_close(*(each.loss for each in outputs))
+    found, expected = (
+        torch.autograd.grad(each.loss, [p for p in model.parameters() if p.requires_grad], materialize_grads=True)
+        for each, model in zip(outputs, (ours, plain), strict=True)
+    )
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-5)
+    return outputs[0]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "cohere", "granitemoe", "mixtral", "phi", "bert"])
+def test_a_model_keeps_its_own_loss(device, family):
+    extra = {"gemma2": {"final_logit_softcapping": 2.0}, "granitemoe": {"logits_scaling": 3.0}}.get(family, {})
+    ours, plain = twins(family, device, **extra)
+    keywords = {"output_router_logits": True} if family == "mixtral" else {}
+    assert assert_same_step(ours, plain, device, **keywords).logits is None
+    if family != "bert":
+        assert_same_step(ours, plain, device, num_items_in_batch=torch.tensor(57, device=device))
+    ids = torch.randint(2, 64, (2, 12), device=device)
+    torch.testing.assert_close(ours(ids).logits, plain(ids).logits)
+    torch.testing.assert_close(ours.eval()(ids, labels=ids).logits, plain.eval()(ids, labels=ids).logits)
+
+
+def test_a_fused_model_compiles_pickles_and_takes_adapters(device):
+    ours, plain = twins("llama", device)
+    assert list(ours.state_dict()) == list(plain.state_dict()) and type(ours).__name__ == type(plain).__name__
+    assert assert_same_step(pickle.loads(pickle.dumps(convert(ours, fuse_loss=True))), plain, device).logits is None
+    assert assert_same_step(torch.compile(ours, backend="aot_eager"), plain, device).logits is None
+    peft = pytest.importorskip("peft")
+    adapted = []
+    for model in (ours, plain):
+        torch.manual_seed(1)
+        adapted.append(peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)))
+    assert assert_same_step(*adapted, device).logits is None
+
+
+def test_a_loss_of_another_form_and_a_hooked_head_get_real_logits(device):
+    def own_loss(logits, labels, **_):
+        logits[..., :3] = -9.0
+        return functional.cross_entropy(logits.view(-1, 64), labels.view(-1)) + (logits.logsumexp(-1) ** 2).mean()
+
+    ours, plain = twins("llama", device)
+    for model in (ours, plain):
+        model.loss_function = own_loss
+    assert_same_step(ours, plain, device)
+    for model in (ours, plain):
+        model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    assert assert_same_step(ours, plain, device).logits is not None
+
+
+def test_a_model_with_no_head_to_fuse_is_refused_and_left():
+    plain = twins("llama", "cpu")[1]
+    for model, options in ((plain.model, {}), (plain, {"skip": "lm_head"}), (plain, {"quantize_to": "e4m3"})):
+        with pytest.raises(gm.ConfigError, match="linear_cross_entropy"):
+            convert(model, fuse_loss=True, **options)
+    assert type(plain.model.layers[0].mlp.up_proj) is torch.nn.Linear
