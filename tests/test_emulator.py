@@ -79,7 +79,7 @@ FAULTS = {
         "ptx::store_global",
         "store of 16 bytes at global address 0x.* is outside the outputs",
     ),
-    "no mask on loads": (MMA, "along(i) < inner_left && pick(i) >= 0", "true", "outside the operands"),
+    "no mask on loads": (MMA, "&& along(i) < inner_left", "", "outside the operands"),
     "misaligned": (
         MMA,
         "ptx::store_global(address<I>(row, column + i)",

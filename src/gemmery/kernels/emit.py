@@ -29,7 +29,7 @@ def source_of(spec: KernelSpec) -> Source:
         Tile=tile_constants(spec.tile, spec.cluster),
         Scheduling={"BATCH_RANK": spec.operands.batch_rank, "K_ALIGNMENT": spec.k_alignment, **scheduler.constants()},
         Operands=spec.operands.constants(),
-        Store=spec.store.constants(),
+        Store=spec.store_constants(),
     )
     for side, name in enumerate("AB"):
         more, methods = spec.operand_members(side)

@@ -17,7 +17,7 @@ from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.order import DEFAULT_BAND
 from gemmery.kernels.source import Definitions, Provided
 from gemmery.kernels.target import Target
-from gemmery.problem.arithmetic import round_up
+from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.problem import SCALE_BLOCK, Problem
 
 REGISTER_FILE = 65536
@@ -149,6 +149,12 @@ class KernelSpec(Parts, ABC):
         tall = self.tile[0] * self.cluster[0] >= self.tile[1] * self.cluster[1]
         return DEFAULT_BAND if tall else 2 * DEFAULT_BAND
 
+    def band_for(self, m: int) -> int:
+        """A few rows of wide tiles join the band above. As a band of their own they measured 10% slower in all."""
+        down = ceil_div(m, self.cluster_tile[0])
+        joins = self.scheduler.knows_first_tile and DEFAULT_BAND < self.band < down <= 3 * self.band // 2
+        return down if joins else self.band
+
     @property
     def resident_clusters(self) -> int:
         """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
@@ -207,6 +213,9 @@ class KernelSpec(Parts, ABC):
     @abstractmethod
     def macros(self) -> dict[str, str]:
         """The spelling of its tensor-core instruction."""
+
+    def store_constants(self) -> Definitions:
+        return self.store.constants()
 
     def operand_members(self, side: int) -> tuple[Definitions, tuple[str, ...]]:
         """Constants and methods to add to the struct `A` (0) or `B` (1)."""

@@ -61,7 +61,9 @@ class Choice:
         spec, asked = self.spec, self.approach.asked
         settled = spec.scheduler.settle(spec, self.group.columns if self.group else None, asked)
         prefetch = spec.prefetch(self.problem.m, asked.prefetch)
-        return _config(spec, band=asked.band or spec.band, prefetch=prefetch, split_k=self.split_k, **settled)
+        return _config(
+            spec, band=asked.band or spec.band_for(self.problem.m), prefetch=prefetch, split_k=self.split_k, **settled
+        )
 
     @property
     def config(self) -> Config:

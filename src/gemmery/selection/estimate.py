@@ -72,7 +72,7 @@ def estimate(
     inputs = shape.k * (shape.m * kernels.a_size + shape.n * kernels.b_size)
     traffic = total(shape.copies * (inputs + spec.epilogue.sink.traffic(kernels, shape, constants)))
     bounds = {
-        "compute": _compute(cost, tiles, lanes, cut, own),
+        "compute": _compute(cost, tiles, lanes, cut, _streamed_step(cost, kernels, inputs, tiles, cut, own), own),
         "memory": traffic / own.memory_rate,
         "memory through few multiprocessors": traffic / (np.minimum(items, lanes) * blocks) / own.block_memory_rate,
     }
@@ -87,7 +87,14 @@ def estimate(
     return Estimate(terms, bounds, cost.step_terms)
 
 
-def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, own: Constants) -> Any:
+def _streamed_step(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, cut: Cut, own: Constants) -> Any:
+    """Spans at unrelated places along K share their operands only as far as the L2 cache holds all of them."""
+    missed = 1 - own.cache_bytes / np.maximum(own.cache_bytes, inputs * np.sqrt(np.minimum(1, cut.tiles / tiles)))
+    step_bytes = kernels.a_bytes * kernels.cluster_m + kernels.b_bytes * kernels.cluster_n
+    return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / own.memory_rate)
+
+
+def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, streamed_step: Any, own: Constants) -> Any:
     def waves(items: Any) -> Any:
         whole = np.floor(items / lanes)
         rest = items / lanes - whole
@@ -96,7 +103,7 @@ def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, own: Constants) -
     if tiles.shape[-1] > 1:
         longest = cost.tile.max(axis=-1, keepdims=True)
         return np.maximum(total(tiles * cost.tile) / lanes + own.imbalance * longest, longest) + cost.tail[..., :1]
-    span = np.ceil(cut.run_steps / np.maximum(1, cut.run_spans)) * cost.step * np.where(cut.streams, own.streamed, 1)
+    span = np.ceil(cut.run_steps / np.maximum(1, cut.run_spans)) * np.where(cut.streams, streamed_step, cost.step)
     return waves(tiles - cut.tiles) * cost.tile + waves(cut.spans) * (span + cost.epilogue) + cost.tail
 
 

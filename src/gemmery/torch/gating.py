@@ -85,8 +85,8 @@ def _mlp_backward(setting: Setting, x: Tensor, *rest: Tensor) -> list[Tensor | N
     def epilogue(dh: Any, g: Any, u: Any) -> Any:
         return tuple(gradients_of(gate_function(setting.gating), (g, u), dh))
 
-    (both,) = side_by_side(partial(matmul, dy, down, epilogue=epilogue, args=(g, u)), g.shape, dy)
-    parts = both.chunk(len(weights), dim=1)
+    product = partial(matmul, dy, down, epilogue=epilogue, args=(g, u))
+    parts = product() if len(weights) == 2 else side_by_side(product, g.shape, dy)
     for part, weight in zip(parts, weights, strict=True):
         dx = matmul(part, weight, c=dx) if needed[0] else None
     rows = as_rows(x)

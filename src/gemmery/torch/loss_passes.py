@@ -30,6 +30,7 @@ PLAIN_ROUNDINGS = 8
 _to_half = ops.define(
     "to_half", cuda="convert<T>(convert<f16>(x))", numpy=lambda x: x.astype(np.float16).astype(x.dtype)
 )
+_exp = ops.define("quick_exp", cuda="quick_exp(x)", numpy=np.exp)
 
 
 class Setting(NamedTuple):
@@ -61,7 +62,9 @@ class Head:
             )
         exact = torch.float32 if classes <= 1 << 24 else torch.int64  # Floats compare faster.
         self._classes, self._target = torch.arange(classes, dtype=exact, device=x.device), target.to(exact)[:, None]
+        self._places = target.clamp(0, classes - 1)[:, None]
         self._sums = x.new_empty(2 + bool(setting.smoothing), len(x), dtype=setting.wide)
+        """For each token: its logits' logsumexp, maybe their sum, and its target's logit."""
 
     def losses(self) -> Any:
         """Of each token, with no gradient."""
@@ -121,31 +124,27 @@ class Head:
         """Logits that are kept are reduced as they were rounded, so that their probabilities still add up to 1."""
         _, smoothing, inner, outer, _ = self._setting
 
-        def epilogue(s: Any, target: Any, classes: Any, *bias: Any) -> Any:
-            z = s + bias[0] if bias else s
+        def epilogue(s: Any, *args: Any) -> Any:
+            z = s if self._bias is None else s + args[0]
             z = outer * ops.tanh(inner * z) if outer else z if inner == 1 else inner * z
             z = _to_half(z) if logits is not None and logits.itemsize == 2 else z
-            sums = [
-                reduce.logsumexp(z),
-                reduce.sum(ops.where(classes == target, z, 0)),
-                *[reduce.sum(z)][: bool(smoothing)],
-            ]
-            return (*sums, z) if logits is not None else tuple(sums)
+            sums = [reduce.logsumexp(z), *[reduce.sum(z)][: bool(smoothing)]]
+            return *sums, z if logits is not None else reduce.sum(ops.where(args[-1] == args[-2], z, 0))
 
-        args = self._target[rows], self._classes, *[self._bias][: self._bias is not None]
-        outs = *self._sums[:, rows], *[logits][: logits is not None]
+        outs = *self._sums[:-1, rows], self._sums[-1, rows] if logits is None else logits
+        args = *[self._bias][: self._bias is not None], *[self._target[rows], self._classes][: 2 * (logits is None)]
         matmul(self._x[rows], self._weight.mT, epilogue=epilogue, args=args, out=outs)
+        if logits is not None:
+            self._sums[-1, rows, None] = logits.gather(1, self._places[rows])
 
     def _of_logit(self, z: Any, normaliser: Any, target: Any, classes: Any, weight: Any) -> Any:
         _, smoothing, inner, outer, _ = self._setting
         floor = smoothing / len(self._weight)
-        found = (ops.exp(z - normaliser) - ops.where(classes == target, 1 - smoothing + floor, floor)) * (
-            weight * inner
-        )
+        found = (_exp(z - normaliser) - ops.where(classes == target, 1 - smoothing + floor, floor)) * (weight * inner)
         return found * (outer - z * z * (1 / outer)) if outer else found
 
     def _finished(self) -> Any:
-        (normaliser, picked, *total), smoothing = self._sums, self._setting.smoothing
+        (normaliser, *total, picked), smoothing = self._sums, self._setting.smoothing
         losses = normaliser - (torch.lerp(picked, total[0] / len(self._weight), smoothing) if total else picked)
         return torch.where(self._counts, torch.where(self._stray, torch.nan, losses), 0)
 

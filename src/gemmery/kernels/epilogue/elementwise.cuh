@@ -1,6 +1,8 @@
-// The epilogue alone, for products with K = 0. A thread's tile is a few rows of one run, all loaded before any is stored.
+// The epilogue alone, for products with K = 0. A thread's tile is a few rows of one run, all loaded before any is
+// stored.
 
 #include <Block>
+
 #include "epilogue/window.cuh"
 #include "schedulers/order.cuh"
 
@@ -13,7 +15,7 @@ KERNEL(Params) {
 
   ArgumentRuns<Tile::N> arguments[Tile::M];
 #pragma unroll
-  for (int row = 0; row < Tile::M; ++row) window.load_arguments(arguments[row], row, 0, false, row ? arguments : nullptr);
+  for (int row = 0; row < Tile::M; ++row) window.load_arguments(arguments[row], row, 0, row ? arguments : nullptr);
 #pragma unroll
   for (int row = 0; row < Tile::M; ++row) {
     const auto results = window.apply<Tile::N>({}, arguments[row]);

@@ -7,6 +7,7 @@
 
 #include <Block>
 #include <Finishing>
+
 #include "epilogue/fold.cuh"
 #include "schedulers/ends.cuh"
 #include "schedulers/order.cuh"
@@ -24,7 +25,8 @@ template <class Source> DEVICE Folded fold_entries(u64 address, i64 stride, int 
     Vector<Source, VECTOR> loaded[IN_FLIGHT] = {};
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT; ++i)
-      if (first + i * step < end) loaded[i] = ptx::load_global<Vector<Source, VECTOR>>(address + (first + i * step) * stride);
+      if (first + i * step < end)
+        loaded[i] = ptx::load_global<Vector<Source, VECTOR>>(address + (first + i * step) * stride);
 #pragma unroll
     for (int i = 0; i < IN_FLIGHT * VECTOR; ++i) {
       const int entry = first + i / VECTOR * step;
@@ -73,5 +75,6 @@ KERNEL(Params) {
 #pragma unroll
   for (int i = 0; i < VECTOR; ++i)
     if (member == 0 && row < problem.m)
-      store_result<Finishing::Target>(address_of(problem.b[0], work.batch, row + i, work.n), states[i], origin, begin < end, valid);
+      store_result<Finishing::Target>(address_of(problem.b[0], work.batch, row + i, work.n), states[i], origin,
+                                      begin < end, valid);
 }

@@ -5,6 +5,7 @@
 // A reduced output's matrix holds the states: by row and tile across, or by band of rows and column.
 
 #include <Store>
+
 #include "epilogue/fold.cuh"
 #include "epilogue/window.cuh"
 
@@ -134,7 +135,8 @@ struct Sink {
       Vector<Result, N> values;
 #pragma unroll
       for (int i = 0; i < N; ++i)
-        values[i] = inside && top + row(i) < work.m_end ? ptx::load_shared<Result>(address(row(i), column)) : F::identity();
+        values[i] =
+            inside && top + row(i) < work.m_end ? ptx::load_shared<Result>(address(row(i), column)) : F::identity();
       typename F::State own = F::empty();
       F::take(own, values, row);
       const auto all = F::template across_lanes<ACROSS, WARP>(F::moved(own, top));

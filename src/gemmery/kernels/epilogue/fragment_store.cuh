@@ -5,16 +5,23 @@
 // next buffer, and TMA takes it from there. Where that would cross an edge that TMA cannot see, or the output is
 // unaligned, the warp's threads store it, masked and coalesced.
 //
+// Arguments are requested as early as registers allow: EARLY pieces of them during the mainloop, and up to GROWTH more
+// whenever a piece has freed its accumulators.
+//
 // With TRANSPOSED the outputs are column-major. For that, or for a sink that transposes, a team of neighbouring warps
 // pool their buffers, so that their rows of each column fill one line.
 
-#include <Store>
 #include <Sink>
+#include <Store>
+
 #include "epilogue/partials.cuh"
+#include "epilogue/piece_arguments.cuh"
 
 template <class Accumulators> struct FragmentStore {
   // The warps that share buffers.
   static constexpr u32 TEAM = Sink::SPANS_WARPS ? 4 : Store::TRANSPOSED || Sink::TRANSPOSES ? Store::PIECE / 16 : 1;
+  static constexpr int ACROSS = ceil_div(Tile::N, Store::PIECE), PIECES = Accumulators::ROWS / 2 * ACROSS;
+  using Arguments = PieceArguments<>[PIECES];
   u32 team, member, warp_row, turn = 0;
 
   DEVICE FragmentStore(u32 math_warp, u32 warp_row)
@@ -61,8 +68,8 @@ template <class Accumulators> struct FragmentStore {
 
   template <int O, int WIDTH> static DEVICE void store_masked(const Window& window, u32 buffer, int row, int column) {
     using Type = typename Array<O>::Type;
-    constexpr u32 VECTOR = min_of(Array<O>::VECTOR, Tile::N & -Tile::N), ACROSS = WIDTH / VECTOR;
-    constexpr u32 LANES = min_of<u32>(WARP, ACROSS & -ACROSS), PASS = WARP / LANES;
+    constexpr u32 VECTOR = min_of(Array<O>::VECTOR, Tile::N & -Tile::N), RUNS = WIDTH / VECTOR;
+    constexpr u32 LANES = min_of<u32>(WARP, RUNS & -RUNS), PASS = WARP / LANES;
     if (PASS > 16 && lane() >= 16) return;
     const u32 r = lane() / LANES, c = lane() % LANES * VECTOR;
     const Window own = window.from(r, c);
@@ -162,20 +169,21 @@ template <class Accumulators> struct FragmentStore {
     return runs;
   }
 
-  template <int COLUMN>
-  DEVICE void store_piece(Sink& sink, const Window& window, const Work& work, Accumulators& accumulators, int block) {
+  template <int COLUMN> DEVICE void store_piece(Sink& sink, const Window& window, const Work& work,
+                                                Accumulators& accumulators, int block,
+                                                const PieceArguments<>& arguments) {
     constexpr int WIDTH = min_of(Store::PIECE, Tile::N - COLUMN), PAIRS = WIDTH / 4;
     const int row = Accumulators::row(2 * block);
-    const Window own = window.from(lane() / 4, lane() % 4 * 2);
     Window::ResultRuns<2> results[PAIRS];
-    ArgumentRuns<2> upper, lower;
 #pragma unroll
-    for (int i = 0; i < PAIRS; i += 2) {
-      const int c = COLUMN / 4 + i;
-      own.load_arguments(upper, row, Accumulators::column(c), i > 0);
-      results[i] = own.apply<2>(pair(accumulators, 2 * block, c), upper);
-      own.load_arguments(lower, row + 8, Accumulators::column(c), i > 0, &upper);
-      results[i + 1] = own.apply<2>(pair(accumulators, 2 * block + 1, c), lower);
+    for (int i = 0; i < PAIRS; ++i) {
+      ArgumentRuns<2> runs;
+      arguments.read(runs, i);
+      results[i] = window.apply<2>(pair(accumulators, 2 * block + i % 2, COLUMN / 4 + i / 2 * 2), runs);
+    }
+    if (window.fill != Fill::NONE) {
+#pragma unroll
+      for (auto& runs : results) window.fill_in(runs);
     }
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
@@ -186,7 +194,24 @@ template <class Accumulators> struct FragmentStore {
     });
   }
 
-  DEVICE void run(const Params& params, const Work& work, Accumulators& accumulators) {
+  template <int FIRST, int END> static DEVICE void request(const Window& window, Arguments& arguments) {
+    const Window own = window.from(lane() / 4, lane() % 4 * 2);
+#pragma unroll
+    for (int i = FIRST; i < min_of(END, PIECES); ++i)
+      arguments[i].request(own, Accumulators::row(i / ACROSS * 2), i % ACROSS * Store::PIECE);
+  }
+
+  // One piece in each of the last steps. By then they are in the L2 cache, and so few do not hold the warp up.
+  DEVICE void request_early(const Params& params, const Work& work, Arguments& arguments, int step, int count) const {
+    constexpr int EARLY = min_of(Store::EARLY, PIECES);
+    if (EARLY == 0 || step < count - EARLY) return;
+    static_for<EARLY>([&](auto piece) {
+      constexpr int I = decltype(piece)::VALUE;
+      if (step == max_of(count - EARLY + I, 0)) request<I, I + 1>(Window(params, work).from(warp_row, 0), arguments);
+    });
+  }
+
+  DEVICE void run(const Params& params, const Work& work, Accumulators& accumulators, Arguments& arguments) {
     const Window window = Window(params, work).from(warp_row, 0);
     if (Scheduling::LEAVES_PARTIALS && work.slot != WHOLE) {
       const Partials partials(params, work.slot, warp_row + lane() / 4, lane() % 4 * 2);
@@ -199,15 +224,17 @@ template <class Accumulators> struct FragmentStore {
       return;
     }
     Sink sink(work);
-#pragma unroll
-    for (int block = 0; block < Accumulators::ROWS / 2; ++block) {
-      static_for<ceil_div(Tile::N, Store::PIECE)>([&](auto piece) {
-        constexpr int COLUMN = decltype(piece)::VALUE * Store::PIECE;
-        if (Accumulators::row(2 * block) < window.rows + int(16 * member) && COLUMN < window.columns)
-          store_piece<COLUMN>(sink, window, work, accumulators, block);
-      });
-      sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), Accumulators::row(2 * block));
-    }
+    static_for<PIECES>([&](auto piece) {
+      constexpr int I = decltype(piece)::VALUE, BLOCK = I / ACROSS, COLUMN = I % ACROSS * Store::PIECE;
+      constexpr int ROW = Accumulators::row(2 * BLOCK), END = Store::EARLY + 1 + I * Store::GROWTH;
+      constexpr bool AHEAD = Store::EARLY > 0 || Store::GROWTH > 1;
+      if constexpr (AHEAD) request<I ? END - Store::GROWTH : Store::EARLY, END>(window, arguments);
+      if (ROW < window.rows + int(16 * member) && COLUMN < window.columns) {
+        if constexpr (!AHEAD) request<I, I + 1>(window, arguments);
+        store_piece<COLUMN>(sink, window, work, accumulators, BLOCK, arguments[I]);
+      }
+      if constexpr (I % ACROSS == ACROSS - 1) sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), ROW);
+    });
   }
 
   // The block's shared memory must last until TMA has read it.

@@ -20,6 +20,8 @@ from gemmery.problem.view import WIDEST_ACCESS
 
 ROWS = 16
 HEAVY_REGISTERS = 64
+UNSEEN_REGISTERS, REGISTERS_PER_STEP = 16, 4
+"""With less of a margin, NVRTC spilled arguments that were requested early."""
 
 
 def _registers(epilogue: Epilogue, piece: int, accumulator_size: int) -> int:
@@ -31,7 +33,7 @@ def _registers(epilogue: Epilogue, piece: int, accumulator_size: int) -> int:
 def piece_of(epilogue: Epilogue, buffer_bytes: int) -> int:
     """Narrower where whole lines would take more registers than the largest tiles can spare."""
     widest = max((out.dtype.size for out in epilogue.outs if out.buffered), default=1)
-    is_heavy = _registers(epilogue, 64, epilogue.types.results.size) > HEAVY_REGISTERS and not epilogue.tma_columns
+    is_heavy = _registers(epilogue, 64, epilogue.types.results.size) >= HEAVY_REGISTERS and not epilogue.tma_columns
     return min(32 if is_heavy else 64, buffer_bytes // ROWS // widest)
 
 
@@ -65,6 +67,19 @@ class FragmentStore(Store):
     def registers(self, accumulator_size: int) -> int:
         """Beside the accumulators, a thread holds a piece of full arguments, wide results and further outputs."""
         return _registers(self.epilogue, self.piece, accumulator_size)
+
+    def lookahead(self, spare_registers: int) -> Definitions:
+        """How early the arguments are requested, with so many registers to spare."""
+        each = sum(
+            (1 + arg.rows_differ)
+            * (self.piece // 8 if arg.columns_differ else 1)
+            * max(arg.dtype.size // 2, 1 + (arg.vector == 1))
+            for arg in self.epilogue.args
+        )
+        steps = int(self.epilogue.features()["epilogue_steps"])
+        spare = spare_registers - UNSEEN_REGISTERS - REGISTERS_PER_STEP * steps
+        grows = each <= self.piece // 2 * self.epilogue.bs and (spare >= each or len(self.epilogue.outs) > 1)
+        return {"EARLY": max(0, spare) // max(1, each), "GROWTH": 1 + grows}
 
     def constants(self) -> Definitions:
         return {

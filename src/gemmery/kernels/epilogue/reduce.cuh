@@ -7,6 +7,7 @@
 
 #include <Block>
 #include <Sink>
+
 #include "epilogue/partials.cuh"
 #include "schedulers/order.cuh"
 #include "schedulers/spans.cuh"

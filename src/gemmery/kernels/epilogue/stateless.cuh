@@ -1,4 +1,5 @@
-// The hooks of a sink that keeps nothing from one result to the next. Their windows start at the thread's first element.
+// The hooks of a sink that keeps nothing from one result to the next. Their windows start at the thread's first
+// element.
 
 #include "epilogue/window.cuh"
 

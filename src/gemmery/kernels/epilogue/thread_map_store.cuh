@@ -3,8 +3,9 @@
 // In each step, every warp writes a few of its rows to a compact buffer, over the pipeline's memory. Threads then pick
 // up runs of adjacent accumulators, so that the epilogue's loads and stores are coalesced.
 
-#include <Store>
 #include <Sink>
+#include <Store>
+
 #include "epilogue/partials.cuh"
 
 // The row of a thread's first access. `group_rows` tells the real map from the compacted one.

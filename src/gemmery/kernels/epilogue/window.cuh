@@ -4,8 +4,9 @@
 // `Array<I>` is generated for each of the outputs, then for each argument. Its VECTOR adjacent
 // elements can move as one, and are all inside the matrix or all outside.
 
-#include <Operands>
 #include <Epilogue>
+#include <Operands>
+
 #include "work.cuh"
 
 // N adjacent elements of each argument from the Ith array on, each in the type in which the epilogue takes it.
@@ -66,16 +67,26 @@ struct Window {
            (Array<I>::COLUMNS_DIFFER ? column * arrays[I].column_stride : 0);
   }
 
-  template <int I, int N> DEVICE Vector<typename Array<I>::Value, N> load(int row, int column) const {
-    constexpr int VECTOR = min_of(N, Array<I>::VECTOR);
+  // Nothing waits for such a run before `values` is called.
+  template <int I, int N> struct Requested {
+    static constexpr int VECTOR = min_of(N, Array<I>::VECTOR);
     using Piece = Bits<Vector<typename Array<I>::Type, VECTOR>>;
-    Vector<Piece, N / VECTOR> pieces = {};
-#pragma unroll
-    for (int i = 0; i < N; i += VECTOR) {
-      const int at = Array<I>::COLUMNS_DIFFER ? column + i : 0;
-      if (holds<I>(row, at)) pieces[i / VECTOR] = ptx::load_global<Piece>(address<I>(row, at));
+    Vector<Piece, N / VECTOR> pieces;
+
+    DEVICE Vector<typename Array<I>::Value, N> values() const {
+      return convert_all<typename Array<I>::Value>(bit_cast<Vector<typename Array<I>::Type, N>>(pieces));
     }
-    return convert_all<typename Array<I>::Value>(bit_cast<Vector<typename Array<I>::Type, N>>(pieces));
+  };
+
+  template <int I, int N> DEVICE Requested<I, N> request(int row, int column) const {
+    using Run = Requested<I, N>;
+    Run run = {};
+#pragma unroll
+    for (int i = 0; i < N; i += Run::VECTOR) {
+      const int at = Array<I>::COLUMNS_DIFFER ? column + i : 0;
+      if (holds<I>(row, at)) run.pieces[i / Run::VECTOR] = ptx::load_global<typename Run::Piece>(address<I>(row, at));
+    }
+    return run;
   }
 
   template <int I, int N>
@@ -91,15 +102,14 @@ struct Window {
   template <int N> using AccumulatorRuns = Vector<Vector<Operands::Accumulator, N>, Operands::BS>;
   template <int N> using ResultRuns = Vector<Vector<Epilogue::Result, N>, Epilogue::OUTPUTS>;
 
-  // Loads the arguments of a run. `arguments` may be those of a run further along the same row, and `above` those of a
-  // run in the same columns. What a row or a column shares is then not loaded again.
-  template <int N> DEVICE void load_arguments(ArgumentRuns<N>& arguments, int row, int column, bool same_row = false,
+  // Loads the arguments of a run. `above` may be those of a run in the same columns, which are then not loaded again.
+  template <int N> DEVICE void load_arguments(ArgumentRuns<N>& arguments, int row, int column,
                                               const ArgumentRuns<N>* above = nullptr) const {
     static_for<Epilogue::ARRAYS, Epilogue::OUTPUTS>([&](auto i) {
       constexpr int I = decltype(i)::VALUE;
       auto& run = static_cast<ArgumentRuns<N, I>&>(arguments).run;
       if (above && !Array<I>::ROWS_DIFFER) run = static_cast<const ArgumentRuns<N, I>*>(above)->run;
-      else if (!same_row || Array<I>::COLUMNS_DIFFER) run = load<I, N>(row, column);
+      else run = request<I, N>(row, column).values();
     });
   }
 
@@ -113,19 +123,27 @@ struct Window {
         if constexpr (I < Operands::BS) return convert<Epilogue::Input>(accumulators[I][i]);
         else return static_cast<const ArgumentRuns<N, I - Operands::BS + Epilogue::OUTPUTS>&>(arguments).run[i];
       });
-      static_for<Epilogue::OUTPUTS>([&](auto o) {
-        constexpr int O = decltype(o)::VALUE;
-        results[O][i] = fill == Fill::NONE ? result[O] : fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
-      });
+#pragma unroll
+      for (int o = 0; o < Epilogue::OUTPUTS; ++o) results[o][i] = result[o];
     }
     return results;
+  }
+
+  // For a work item whose fill stands in for the results.
+  template <int N> DEVICE void fill_in(ResultRuns<N>& results) const {
+    static_for<Epilogue::OUTPUTS>([&](auto o) {
+      constexpr int O = decltype(o)::VALUE;
+#pragma unroll
+      for (int i = 0; i < N; ++i) results[O][i] = fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
+    });
   }
 
   template <int N, class Sink>
   DEVICE void apply_and_store(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators) const {
     ArgumentRuns<N> arguments;
     load_arguments(arguments, row, column);
-    const ResultRuns<N> results = apply<N>(accumulators, arguments);
+    ResultRuns<N> results = apply<N>(accumulators, arguments);
+    if (fill != Fill::NONE) fill_in(results);
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       sink.template take_run<O>(*this, row, column, convert_all<typename Array<O>::Type>(results[O]));

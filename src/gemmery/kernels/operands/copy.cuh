@@ -50,10 +50,13 @@ template <class Operand, int COPIERS> struct Copier {
 
   // For the `which`th operand of a work item. Along a gathered axis, only the index moves the address.
   template <class Item> DEVICE Copier(const Item& work, int which, int mn, int mn_end)
-      : Copier(which ? work.problem->b[which - 1] : work.problem->a, work.batch, Operand::GATHERED && !Operand::GATHERS_K ? 0 : mn, mn_end) {
+      : Copier(which ? work.problem->b[which - 1] : work.problem->a, work.batch,
+               Operand::GATHERED && !Operand::GATHERS_K ? 0 : mn, mn_end) {
     if constexpr (Operand::GATHERED) {
       const int own = PICKS_INNER ? inner : outer;
-      picks = {work.problem->gathers[which], own, Operand::GATHERS_K ? work.k_begin : mn, Operand::GATHERS_K ? work.k_end : mn_end};
+      const auto& gather = work.problem->gathers[which];
+      if constexpr (Operand::GATHERS_K) picks = {gather, own, work.k_begin, Steps(work).begin(1), work.k_end};
+      else picks = {gather, own, mn, mn, mn_end};
       mn_count = mn_end - mn;
       pick_stride = PICKS_INNER ? inner_stride : outer_stride;
       address -= own * pick_stride;
@@ -71,13 +74,16 @@ template <class Operand, int COPIERS> struct Copier {
     auto along = [](int i) { return i % ACROSS * LANES * VECTOR; };
     auto down = [](int i) { return i / ACROSS * PASS; };
     auto exists = [&](int i) { return i < ACCESSES && (down(i) + PASS <= OUTER || outer + down(i) < OUTER); };
-    auto pick = [&](int i) { return Operand::GATHERED && i < ACCESSES ? picks.picked[PICKS_INNER ? i % ACROSS : i / ACROSS] : 0; };
+    auto pick = [&](int i) { return i < ACCESSES ? picks.picked[PICKS_INNER ? i % ACROSS : i / ACROSS] : 0; };
+    // An index past the end picks nothing. Only a first step of K can stop before that.
+    constexpr bool PICKS_MASK = PICKS_OUTER && (!Operand::GATHERS_K || Scheduling::K_ALIGNMENT == 1);
     auto valid = [&](int i) {
-      return (down(i) < outer_left || (PICKS_OUTER && !Operand::GATHERS_K)) && along(i) < inner_left && pick(i) >= 0;
+      return (down(i) < outer_left || PICKS_MASK) && along(i) < inner_left &&
+             (!Operand::GATHERED || pick(i) < picks.bound);
     };
     auto source = [&](int i) {  // Called for each i in turn. A running address needs fewer registers.
       if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
-      return line + along(i) * inner_stride + (Operand::GATHERED ? u32(pick(i)) * pick_stride : 0);
+      return (Operand::GATHERED ? line + pick(i) * pick_stride : line) + along(i) * inner_stride;
     };
     auto target = [&](int i, int element) {
       const u32 x = inner + along(i) + element, y = outer + down(i);

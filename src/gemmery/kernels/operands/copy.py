@@ -48,6 +48,7 @@ def operand_struct(
         "Scale": load.scale,
         "GATHERED": load.index is not None,
         "GATHERS_K": load.gathers_k,
+        "INDEX_IS_PACKED": load.index_is_packed,
         "Index": load.index or "int",
         **(more or {}),
     }

@@ -30,6 +30,7 @@ class Load:
     """The type of its block scales."""
     index: DType | None = None
     """The type of its index, if it is gathered."""
+    index_is_packed: bool = False
     gathers_k: bool = False
 
     @staticmethod
@@ -41,9 +42,12 @@ class Load:
         contiguous = all(operand.view.is_contiguous(inner) for operand in operands)
         scale = first.scale.dtype if first.scale else F32
         load = Load(first.view.dtype, element, inner == -1, contiguous, vector, first.function, first.grain, scale)
-        if gather and gather.along_k == load.k_major:  # Each element is picked by itself.
+        if not gather:
+            return load
+        if gather.along_k == load.k_major:  # Each element is picked by itself.
             load = replace(load, contiguous=False, vector=1)
-        return replace(load, index=gather.indices.dtype, gathers_k=gather.along_k) if gather else load
+        packed = all(each.gather and each.gather.indices.is_contiguous(0) for each in operands)
+        return replace(load, index=gather.indices.dtype, index_is_packed=packed, gathers_k=gather.along_k)
 
 
 @dataclass(frozen=True)
@@ -101,6 +105,7 @@ class Operands:
             "a_size": self.a.source.size,
             "b_size": self.b.source.size * self.bs,
             "accumulator_size": self.accumulator.size * self.bs,
+            "gathers_k": self.a.gathers_k or self.b.gathers_k,
             "promoted": self.promoted,
             "block_scaled": self.block_scaled,
         }

@@ -78,6 +78,8 @@ class ThreadCopy:
         else:
             # Elements are scattered one by one. Eight words along and four lines down touch each bank once.
             vector, lanes = math.gcd(load.vector, inner, max(1, 4 // load.source.size)), scatter
+        if load.gathers_k:  # Each line costs a thread an index, so it takes few lines and more of each.
+            lanes = min(lanes, max(8, BANK_ROW // (vector * load.source.size)))
         verbatim = load.source is tile.element and load.function is None and not rounds_to_tf32
         asynchronous = (
             arch >= 80 and verbatim and vector * load.source.size >= 4 and (load.k_major == tile.k_major or vector == 1)

@@ -1,8 +1,9 @@
 // Fills a pipeline stage with one K step of A and of each B, using COPIERS ordinary threads.
 
-#include <Operands>
 #include <A>
 #include <B>
+#include <Operands>
+
 #include "operands/copy.cuh"
 
 template <int COPIERS> struct StageCopier {

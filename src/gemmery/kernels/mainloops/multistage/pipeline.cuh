@@ -3,8 +3,9 @@
 // Copies run STAGES - 1 steps ahead of the math, and fragments one instruction ahead of it.
 
 #include <Block>
-#include <Pipeline>
 #include <Multiply>
+#include <Pipeline>
+
 #include "epilogue/thread_map_store.cuh"
 #include "operands/promote.cuh"
 #include "operands/stage.cuh"

@@ -67,8 +67,9 @@ def _load_terms(kernels: Features, situation: Situation, blocks: Any, own: Const
     cached = a * unmerged(columns, own.a_merging, own.a_unmerged, kernels.cluster_n)
     cached = cached + b * unmerged(rows, own.b_merging, own.b_unmerged, kernels.cluster_m)
     locality = np.where(clustered, own.clustered, np.where(situation.k_neighbours, own.split, 1))
+    copies = own.thread_access * kernels.copies + own.indices * kernels.gathers_k
     return {
         "latency": (own.latency + own.multicast_latency * clustered) / (kernels.stages - 1),
-        "loads": np.where(kernels.copies, own.thread_access * kernels.copies, (a + b) / own.block_rate),
+        "loads": np.where(kernels.copies, copies, (a + b) / own.block_rate),
         "L2 cache": cached * locality * blocks / own.l2_rate,
     }

@@ -4,6 +4,7 @@
 // epilogue runs while the other has the tensor cores.
 
 #include <Block>
+
 #include "epilogue/fragment_store.cuh"
 #include "mainloops/wgmma/load.cuh"
 #include "mainloops/wgmma/math.cuh"
@@ -42,11 +43,13 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     // and stop sharing their operands in the L2 cache.
     Accumulators accumulators;
     if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) accumulators = {};
-    mainloop.sum(params, work, accumulators, [&] {
+    FragmentStore<Accumulators>::Arguments arguments = {};
+    auto meanwhile = [&](int step, int count) { store.request_early(params, work, arguments, step, count); };
+    mainloop.sum(params, work, accumulators, meanwhile, [&] {
       if (Pipeline::PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.
     });
-    store.run(params, work, accumulators);
+    store.run(params, work, accumulators, arguments);
   }
   store.finish();
 }

@@ -5,6 +5,7 @@
 // threads copy a step that ends at a group's or a partition's edge, gathered operands, and those with no tensor map.
 
 #include <Scheduler>
+
 #include "mainloops/wgmma/scales.cuh"
 #include "operands/stage.cuh"
 

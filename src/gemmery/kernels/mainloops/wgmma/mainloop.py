@@ -38,6 +38,8 @@ TILES = (
     *(Tile(128, n, 2, pingpong=True) for n in (208, 192, 176, 160, 128)),
     *(Tile(64, n, 2, pingpong=True) for n in (256, 64)),
 )
+RAGGED_TILES = (Tile(64, 192, 2, pingpong=True),)
+"""Short tiles waste little of a group's last one, and this one has the registers for a heavy epilogue."""
 CLUSTERS = ((1, 1), (2, 1), (1, 2), (4, 1))
 
 
@@ -110,6 +112,7 @@ def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, int, bool]]:
         rows = ((128, 2, False), (64, 1, False), (192, 3, False), (64, 2, True))
         shapes = [((m, width // bs, depth), groups, pingpong) for m, groups, pingpong in rows for width in widths]
     else:
-        shapes = [((t.m, t.width // bs, t.lines * depth), t.groups, t.pingpong) for t in TILES]
+        tiles = TILES + RAGGED_TILES * parts.scheduler.cuts_rows
+        shapes = [((t.m, t.width // bs, t.lines * depth), t.groups, t.pingpong) for t in tiles]
     # Prefer the shapes that already agree with the Config, so that a refusal is about one of those.
     return [s for s in shapes if config.warps in (None, (4 * s[1], 1, 1)) and config.pingpong in (None, s[2])] or shapes

@@ -300,6 +300,11 @@ class WgmmaSpec(KernelSpec):
         }
         return structs(Pipeline=pipeline) | {"C": accumulator_struct(ACCUMULATORS, self.operands.accumulator)}
 
+    def store_constants(self) -> Definitions:
+        """A split tile would request its arguments for nothing."""
+        spare = 0 if self.scheduler.leaves_partials or not self.epilogue.args else self.spare_registers
+        return {**self.store.constants(), **self.store.lookahead(spare)}
+
     def macros(self) -> dict[str, str]:
         return self.instruction.macros(self.width, (self._is_k_major(0), self._is_k_major(1)), self.a_in_registers)
 
