@@ -1,6 +1,7 @@
 """Arrays in any layout with guards around them, and one way to run a call on every back end."""
 
 import functools
+import threading
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -45,6 +46,11 @@ def choices_of(product, *operands, arch="sm_90", **keywords):
 def launches_of(product, *operands, arch="sm_90", **keywords):
     choices = choices_of(product, *operands, arch=arch, **keywords)
     return list(emit(job_of(product, *operands, **keywords), choices))
+
+
+def wait_for_the_background():
+    while threads := [thread for thread in threading.enumerate() if thread.name.startswith("gemmery")]:
+        threads[0].join()
 
 
 def numpy_type(name):

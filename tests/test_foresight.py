@@ -2,13 +2,12 @@
 
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import launches_of, needs_nvrtc
+from harness import launches_of, needs_nvrtc, wait_for_the_background
 
 import gemmery as gm
 from gemmery.kernels.target import Target
@@ -19,11 +18,6 @@ from gemmery.runtime.cuda.compiler import cubin_of
 from gemmery.runtime.hosts import running_on
 
 HOPPER = Target.named("sm_90")
-
-
-def wait_for_the_background():
-    while threads := [thread for thread in threading.enumerate() if thread.name.startswith("gemmery")]:
-        threads[0].join()
 
 
 class Listing(Backend):

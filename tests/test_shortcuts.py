@@ -6,6 +6,7 @@ import weakref
 from contextlib import nullcontext
 
 import pytest
+from harness import wait_for_the_background
 
 import gemmery as gm
 
@@ -40,6 +41,11 @@ def product(request, a):
     for _ in range(2):
         run(a, a.clone())
     return run
+
+
+@pytest.fixture(autouse=True)
+def _after_earlier_rehearsals():
+    wait_for_the_background()
 
 
 def test_a_repeated_call_is_not_looked_up(a, product, monkeypatch):
@@ -120,6 +126,7 @@ def test_layers_are_replayed_with_the_same_bits(device, kind, mode, monkeypatch)
         return y, torch.autograd.grad(y, [x, *model.parameters()], y.detach().cos()) if y.requires_grad else ()
 
     expected = step(model, x)
+    wait_for_the_background()  # Nothing is replayed while a converted model is being rehearsed.
     for _ in range(ROUNDS):
         step(other, torch.randn_like(x, requires_grad=True))
     monkeypatch.setattr("gemmery.runtime.pipeline.request_of", None)

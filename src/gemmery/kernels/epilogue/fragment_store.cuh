@@ -5,7 +5,7 @@
 // next buffer, and TMA takes it from there. Where that would cross an edge that TMA cannot see, or the output is
 // unaligned, the warp's threads store it, masked and coalesced.
 //
-// Arguments are requested as early as registers allow: EARLY pieces of them during the mainloop, and up to GROWTH more
+// Arguments are requested as early as registers allow: EARLY pieces of them before the mainloop, and up to GROWTH more
 // whenever a piece has freed its accumulators.
 //
 // With TRANSPOSED the outputs are column-major. For that, or for a sink that transposes, a team of neighbouring warps
@@ -181,10 +181,6 @@ template <class Accumulators> struct FragmentStore {
       arguments.read(runs, i);
       results[i] = window.apply<2>(pair(accumulators, 2 * block + i % 2, COLUMN / 4 + i / 2 * 2), runs);
     }
-    if (window.fill != Fill::NONE) {
-#pragma unroll
-      for (auto& runs : results) window.fill_in(runs);
-    }
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       Piece<O, WIDTH> piece = {*this, window, work, row, COLUMN};
@@ -201,14 +197,8 @@ template <class Accumulators> struct FragmentStore {
       arguments[i].request(own, Accumulators::row(i / ACROSS * 2), i % ACROSS * Store::PIECE);
   }
 
-  // One piece in each of the last steps. By then they are in the L2 cache, and so few do not hold the warp up.
-  DEVICE void request_early(const Params& params, const Work& work, Arguments& arguments, int step, int count) const {
-    constexpr int EARLY = min_of(Store::EARLY, PIECES);
-    if (EARLY == 0 || step < count - EARLY) return;
-    static_for<EARLY>([&](auto piece) {
-      constexpr int I = decltype(piece)::VALUE;
-      if (step == max_of(count - EARLY + I, 0)) request<I, I + 1>(Window(params, work).from(warp_row, 0), arguments);
-    });
+  DEVICE void begin(const Params& params, const Work& work, Arguments& arguments) const {
+    request<0, Store::EARLY>(Window(params, work).from(warp_row, 0), arguments);
   }
 
   DEVICE void run(const Params& params, const Work& work, Accumulators& accumulators, Arguments& arguments) {

@@ -123,27 +123,19 @@ struct Window {
         if constexpr (I < Operands::BS) return convert<Epilogue::Input>(accumulators[I][i]);
         else return static_cast<const ArgumentRuns<N, I - Operands::BS + Epilogue::OUTPUTS>&>(arguments).run[i];
       });
-#pragma unroll
-      for (int o = 0; o < Epilogue::OUTPUTS; ++o) results[o][i] = result[o];
+      static_for<Epilogue::OUTPUTS>([&](auto o) {
+        constexpr int O = decltype(o)::VALUE;
+        results[O][i] = fill == Fill::NONE ? result[O] : fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
+      });
     }
     return results;
-  }
-
-  // For a work item whose fill stands in for the results.
-  template <int N> DEVICE void fill_in(ResultRuns<N>& results) const {
-    static_for<Epilogue::OUTPUTS>([&](auto o) {
-      constexpr int O = decltype(o)::VALUE;
-#pragma unroll
-      for (int i = 0; i < N; ++i) results[O][i] = fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
-    });
   }
 
   template <int N, class Sink>
   DEVICE void apply_and_store(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators) const {
     ArgumentRuns<N> arguments;
     load_arguments(arguments, row, column);
-    ResultRuns<N> results = apply<N>(accumulators, arguments);
-    if (fill != Fill::NONE) fill_in(results);
+    const ResultRuns<N> results = apply<N>(accumulators, arguments);
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       sink.template take_run<O>(*this, row, column, convert_all<typename Array<O>::Type>(results[O]));

@@ -5,9 +5,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from gemmery.kernels.cost import Features, Shape
+from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms, total
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.schedulers.base import Assignment, Scheduler, Work, batch_work
+from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.schedulers.ends import ENDS, SEARCHING_WAVES, ends_values
 from gemmery.kernels.spec import KernelSpec
 
@@ -21,6 +22,12 @@ class RaggedRows(Scheduler):
         """A group's size is a guess, so its last tile counts as half empty."""
         down = np.maximum(1, shape.m / (kernels.m * kernels.cluster_m) + 0.5)
         return down, super().estimated_grid(kernels, shape)[1]
+
+    def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
+        """A few rows stream their groups' Bs, and that measured slower for each multiprocessor that is left out."""
+        shape, idle = situation.shape, np.maximum(0, 1 - situation.items / kernels.clusters)
+        weights = total(shape.copies * shape.n * shape.k) * kernels.b_size
+        return {"idle multiprocessors": constants.ragged.idle * idle * weights / constants.call.memory_rate}
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         problem, as_one = assignment.problem, batch_work(spec, assignment, (1,))

@@ -27,7 +27,8 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
         (FragmentStore.terms(kernels, elements, constants) | epilogue.terms(kernels, elements, constants)).values()
     )
     mainloop = np.ceil(shape.k / kernels.k) * step
-    overlapped = soft_max(own.pingpong_overlap, mainloop, own.pingpong_epilogue * stored)
+    starting = constants.loads.first_indices * kernels.gathers_k  # An epilogue that stops the math hides it.
+    overlapped = soft_max(own.pingpong_overlap, mainloop + starting, own.pingpong_epilogue * stored)
     tile = np.where(kernels.pingpong, overlapped, mainloop + stored)
     return TileCost(step, terms, stored, tile, kernels.pingpong * stored)
 

@@ -28,6 +28,8 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
   Work work = {&params.problem}, following = work;  // So that the compiler sees where a dense problem lies.
   for (bool more = next(work, group == 1); more; work = following) {
     prefetch_arguments<Pipeline::TILE_WARPS * WARP>(params, work, ptx::thread() - WARPGROUP);
+    FragmentStore<Accumulators>::Arguments arguments;
+    store.begin(params, work, arguments);
     if constexpr (Pipeline::PINGPONG) {
       ptx::wait(Ring::turn(group), turn_phase);
       turn_phase ^= 1;
@@ -43,9 +45,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     // and stop sharing their operands in the L2 cache.
     Accumulators accumulators;
     if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) accumulators = {};
-    FragmentStore<Accumulators>::Arguments arguments = {};
-    auto meanwhile = [&](int step, int count) { store.request_early(params, work, arguments, step, count); };
-    mainloop.sum(params, work, accumulators, meanwhile, [&] {
+    mainloop.sum(params, work, accumulators, [&] {
       if (Pipeline::PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.
     });

@@ -2,7 +2,6 @@
 // whole width, straight from shared memory. Several Bs lie side by side, and act as one wider B.
 
 #include <C>
-
 #include "mainloops/wgmma/scales.cuh"
 #include "operands/copy.cuh"
 
@@ -72,8 +71,7 @@ struct Mainloop {
 
   // Keeps one step in flight: a stage is released once the next one has been issued. Registers that hold A
   // allow none, and the other warpgroup fills the gap.
-  template <class Meanwhile, class Issued>
-  DEVICE void sum_directly(int count, Accumulators& accumulators, Meanwhile meanwhile, Issued issued) {
+  template <class Issued> DEVICE void sum_directly(int count, Accumulators& accumulators, Issued issued) {
     Ring previous;
     Fragments a;
     int step = 0;
@@ -88,7 +86,6 @@ struct Mainloop {
       ptx::wgmma_wait<!Pipeline::A_IN_REGISTERS>();
       if (Pipeline::A_IN_REGISTERS) ring.release();
       else if (step > 0) previous.release();
-      meanwhile(step, count);
       previous = ring;
       ring.advance();
     } while (++step < count);
@@ -146,24 +143,21 @@ struct Mainloop {
     }
   }
 
-  // Calls `meanwhile(step, count)` while that step runs, or with (0, 1) where no step leaves time for it. Calls
-  // `issued` as soon as the tile needs the tensor cores for nothing new.
-  template <class Meanwhile, class Issued> DEVICE void sum(const Params& params, const Work& work,
-                                                           Accumulators& accumulators, Meanwhile meanwhile,
-                                                           Issued issued) {
+  // Calls `issued` as soon as the tile needs the tensor cores for nothing new.
+  template <class Issued>
+  DEVICE void sum(const Params& params, const Work& work, Accumulators& accumulators, Issued issued) {
     const Steps steps(work);
     if constexpr (!Operands::PROMOTED) {
-      sum_directly(steps.count, accumulators, meanwhile, issued);
+      sum_directly(steps.count, accumulators, issued);
     } else {
       // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
       const int direct =
           Operands::BLOCK_SCALED ? 0 : max_of(min_of((params.promote_from - work.k_begin) / Tile::K, steps.count), 1);
       if constexpr (Operands::BLOCK_SCALED) accumulators = {};
-      else sum_directly(direct, accumulators, [](int, int) {}, [] {});
+      else sum_directly(direct, accumulators, [] {});
       const int left = sum_promoted<false>(steps.count - direct, accumulators);
       if constexpr (BOTH_SCALED) sum_promoted<true>(left, accumulators);
       issued();
-      meanwhile(0, 1);
     }
   }
 };
