@@ -40,6 +40,9 @@ for family in ("llama", "mixtral"):
         torch.testing.assert_close(
             losses(wrap(convert(tiny(family)))), losses(wrap(tiny(family))), rtol=1e-4, atol=1e-4
         )
+for wrap in (nn.parallel.DistributedDataParallel, sharded):
+    fused = wrap(convert(tiny("llama").train(), fuse_loss=True))
+    torch.testing.assert_close(losses(fused), losses(wrap(tiny("llama"))), rtol=1e-4, atol=1e-4)
 
 torch.manual_seed(0)
 stock, x, seen = (

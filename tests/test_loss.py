@@ -10,6 +10,7 @@ import gemmery as gm
 
 torch = pytest.importorskip("torch")
 from torch.nn import functional  # noqa: E402
+from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmery.torch import convert, linear_cross_entropy, loss_passes  # noqa: E402
 
@@ -70,6 +71,14 @@ def test_gradcheck_to_the_second_order(device):
     assert torch.autograd.gradcheck(loss, (x, weight, bias))
     assert torch.autograd.gradgradcheck(loss, (x, weight, bias))
     torch.testing.assert_close(torch.func.grad(loss)(x, weight, bias), torch.autograd.grad(loss(x, weight, bias), x)[0])
+
+
+@pytest.mark.parametrize(("reduction", "products"), [("mean", 3), ("none", 4)])
+def test_the_products_that_it_takes(reduction, products):
+    x, weight, target, _ = arrays("cpu", torch.float32)
+    with FlopCounterMode(display=False) as counter:
+        linear_cross_entropy(x, weight, target, reduction=reduction).sum().backward()
+    assert counter.get_total_flops() == products * 2 * target.numel() * weight.numel()
 
 
 def test_many_chunks_round_the_weights_gradient_no_more_than_one(device, monkeypatch):

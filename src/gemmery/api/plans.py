@@ -134,7 +134,7 @@ class Plan:
 
     @property
     def config(self) -> Config | None:
-        """With every field that applies filled in. None where no kernel runs. A group gives its first kernel's."""
+        """With every field that applies filled in. None where no mainloop runs. A group gives its first kernel's."""
         return next((choice.config for choice in self._launcher.choices), None)
 
     @property

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gemmery.errors import ShapeError
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.products.base import Shape
 from gemmery.problem.signature import Signature
@@ -22,6 +23,8 @@ _SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
     COMBINE: lambda rows, places: [(places[0], rows[1])],
 }
 """From those of the inputs, and then the settings."""
+_FLAT = (ROUTE, COMBINE)
+"""Their kernels know no strides."""
 
 
 def routine_shapes(signature: Signature, inputs: Sequence[Shape]) -> list[tuple[Any, ...]]:
@@ -39,8 +42,11 @@ class Routine:
     @staticmethod
     def of(signature: Signature, inputs: tuple[View, ...]) -> Routine:
         inputs = inputs[: signature.args]
+        name = (signature.block or ())[0]
+        if name in _FLAT and any(view.strides != View.packed(0, view.dtype, view.shape).strides for view in inputs):
+            raise ShapeError(f"the routine {name!r} takes packed arrays")
         outs = zip(signature.out_dtypes, routine_shapes(signature, [view.shape for view in inputs]), strict=True)
         packed = [
             View.packed(i, dtype_of(dtype, "a type"), shape) for i, (dtype, shape) in enumerate(outs, len(inputs))
         ]
-        return Routine((signature.block or ())[0], inputs, tuple(packed))
+        return Routine(name, inputs, tuple(packed))

@@ -73,9 +73,10 @@ class LazyLogits:
 
     def __getitem__(self, index: Any) -> Any:
         parts = index if isinstance(index, tuple) else (index,)
+        parts = parts[:-1] if parts and parts[-1] is ... else parts
         slices = all([isinstance(each, slice) or each is ... for each in parts])
         reaches_classes = len(parts) >= len(self.shape) or any([each is ... for each in parts])
-        is_known = slices and (not reaches_classes or parts[-1] is ... or parts[-1] == slice(None))
+        is_known = slices and (not reaches_classes or parts[-1] == slice(None))
         return self._then(lambda z: z[index], is_known, lambda x: x[index])
 
     def __mul__(self, other: Any) -> Any:

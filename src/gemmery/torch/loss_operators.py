@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from gemmery.interop.torch.flops import count_flops
 from gemmery.torch.loss_passes import Head, Setting
 
 
@@ -37,5 +38,12 @@ def _fake_gradients(
     return [_fake_losses(x), *(each if wanted else x.new_empty(0) for each, wanted in zip(found, needed, strict=True))]
 
 
+def _flops(x: Tensor, weight: Tensor, *rest: object, out_val: object) -> int:
+    needed = rest[3] if isinstance(rest[3], list) else []
+    return int(2 * x.shape[0] * weight.numel() * (1 + sum(needed[:2])))
+
+
+count_flops(torch.ops.gemmery.cross_entropy, _flops)
+count_flops(torch.ops.gemmery.cross_entropy_gradients, _flops)
 losses.register_fake(_fake_losses)
 gradients.register_fake(_fake_gradients)

@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import flop_counter
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.interop import gradients
-from gemmery.interop.torch import internals
 from gemmery.interop.torch.autograd import must_be_differentiable
 from gemmery.interop.torch.description import decode, empty_results, encode, shapes_of
 from gemmery.interop.torch.dispatch import run_as_typed
+from gemmery.interop.torch.flops import count_flops
 from gemmery.interop.torch.product_passes import Library, launch_apart
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.shapes import operand_shapes, result_shape
@@ -77,10 +76,7 @@ def _flops(inputs: list[Tensor], numbers: list[float], description: str, *, out_
 product = torch.library.custom_op("gemmery::product", _product, mutates_args=())
 product.register_fake(_fake_product)
 product.register_autograd(_backward, setup_context=_setup_context)
-flop_counter.register_flop_formula(torch.ops.gemmery.product, get_raw=True)(_flops)
-# A counter copies the formulas when it is made, and a first call may import this module inside one.
-for _mode in internals.active_modes():
-    getattr(getattr(_mode, "counter", None), "flop_registry", {})[torch.ops.gemmery.product] = _flops
+count_flops(torch.ops.gemmery.product, _flops)
 
 
 def run(call: Call, tape: gradients.Tape | None) -> list[Any]:

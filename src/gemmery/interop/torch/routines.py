@@ -30,7 +30,7 @@ def column_sums(x: Tensor, dtype: torch.dtype) -> Any:
 
 def route(ids: Tensor, weights: Tensor, experts: int) -> list[Any]:
     """Each sorted row's token, each pair's row, the groups' ends, and each row's weight, as a column."""
-    inputs = [(ids if ids.dtype in (torch.int32, torch.int64) else ids.int()).contiguous(), weights.contiguous()]
+    inputs = [(ids if ids.dtype in (torch.int32, torch.int64) else ids.long()).contiguous(), weights.contiguous()]
     return _run((ROUTE, experts), inputs, (torch.int32, torch.int32, torch.int32, weights.dtype))
 
 
