@@ -17,7 +17,7 @@ from gemmery.expr.program import INPUT, NUMBER, OPS, Program
 from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.launch import LaunchList
-from gemmery.kernels.routines.registry import ROUTINES
+from gemmery.kernels.routines.registry import forms_of
 from gemmery.problem.dtypes import I8
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.job import Job
@@ -73,7 +73,9 @@ class NumPyExecutable:
         if isinstance(first := self._job.members[0].problem, Quantization):
             _quantize(first, addresses, numbers[0])
         elif isinstance(first, Routine):
-            ROUTINES[first.name].numpy(*(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views))
+            forms_of(first.name).on_host(
+                *(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views)
+            )
         count = len(self._job.members)
         for index, product in self._products:
             product.run(addresses[index::count], numbers)

@@ -19,7 +19,7 @@ from gemmery.kernels.epilogue.elementwise import elementwise_launch, is_elementw
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.operands.quantize import emit_quantization
-from gemmery.kernels.routines.registry import ROUTINES
+from gemmery.kernels.routines.registry import forms_of
 from gemmery.kernels.target import Target
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.group import Group
@@ -58,7 +58,7 @@ def emit(job: Job, choices: Sequence[Choice]) -> LaunchList:
     if isinstance(first := job.members[0].problem, Quantization):
         emit_quantization(launches, first)
     elif isinstance(first, Routine):
-        ROUTINES[first.name].emit(launches, first)
+        forms_of(first.name).emit(launches, first)
     elif not (isinstance(job.members, Group) or (choices and not job.grouped)):
         for problem in _parts(job):
             if problem.is_empty:

@@ -82,14 +82,11 @@ def is_transformed(tensors: Sequence[Any]) -> bool:
     """Whether torch.func, forward mode or a batched gradient has a say in what is done to these tensors or Nones."""
     if _transforms_are_active():
         return True
-    compiles, forward_mode = torch.compiler.is_dynamo_compiling(), getattr(forward_ad, "_current_level", 0) >= 0
-    for tensor in tensors:
-        if tensor is not None and (
-            (not compiles and (_is_wrapped(tensor) or is_old_batch(tensor)))
-            or (forward_mode and forward_ad.unpack_dual(tensor).tangent is not None)
-        ):
-            return True
-    return False
+    present = [tensor for tensor in tensors if tensor is not None]
+    if not torch.compiler.is_dynamo_compiling() and (any(map(_is_wrapped, present)) or any(map(is_old_batch, present))):
+        return True
+    forward_mode = getattr(forward_ad, "_current_level", 0) >= 0
+    return forward_mode and any([forward_ad.unpack_dual(tensor).tangent is not None for tensor in present])
 
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:

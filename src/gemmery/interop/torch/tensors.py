@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -76,8 +77,7 @@ class Tensors:
         return allocate
 
     def cut(self, flat: Any, pieces: Sequence[Piece]) -> list[Any]:
-        view = flat.as_strided
-        return [view(*piece) for piece in pieces]
+        return list(starmap(flat.as_strided, pieces))
 
     def strided(self, flat: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
         return flat.as_strided(shape, [stride * flat.stride(0) for stride in strides])

@@ -1,21 +1,13 @@
 """The registry of routines."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from importlib import import_module
+from typing import Any
 
-from gemmery.kernels.launch import LaunchList
-from gemmery.kernels.routines import column_sums, combine, route
-from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE, Routine
+from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE
 
-
-class Forms(NamedTuple):
-    emit: Callable[[LaunchList, Routine], None]
-    numpy: Callable[..., None]
-    """Takes the inputs, and then the outputs."""
+_MODULES = {COLUMN_SUMS: "column_sums", ROUTE: "route", COMBINE: "combine"}
 
 
-ROUTINES = {
-    COLUMN_SUMS: Forms(column_sums.emit, column_sums.on_host),
-    ROUTE: Forms(route.emit, route.on_host),
-    COMBINE: Forms(combine.emit, combine.on_host),
-}
+def forms_of(name: str) -> Any:
+    """A module with `emit(launches, routine)` and `on_host(*inputs, *outputs)`, which is loaded at its first use."""
+    return import_module(f"{__package__}.{_MODULES[name]}")

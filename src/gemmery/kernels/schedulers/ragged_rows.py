@@ -12,6 +12,9 @@ from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.schedulers.ends import ENDS, SEARCHING_WAVES, ends_values
 from gemmery.kernels.spec import KernelSpec
 
+FEW_ROWS = 2
+"""With no more in any group, as in decoding, the count of tiles is nearly certain."""
+
 
 class RaggedRows(Scheduler):
     name = "ragged_rows"
@@ -24,8 +27,9 @@ class RaggedRows(Scheduler):
         return down, super().estimated_grid(kernels, shape)[1]
 
     def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
-        """A few rows stream their groups' Bs, and that measured slower for each multiprocessor that is left out."""
-        shape, idle = situation.shape, np.maximum(0, 1 - situation.items / kernels.clusters)
+        """A few rows stream their groups' Bs, which measured slower for each multiprocessor that a wave leaves out."""
+        shape, waves = situation.shape, situation.items / kernels.clusters
+        idle = (1 - waves / np.ceil(waves)) * (shape.m.max(axis=-1, keepdims=True) <= FEW_ROWS)
         weights = total(shape.copies * shape.n * shape.k) * kernels.b_size
         return {"idle multiprocessors": constants.ragged.idle * idle * weights / constants.call.memory_rate}
 
