@@ -1,4 +1,4 @@
-"""A call as PyTorch's tracers see it: a string, and the shapes of its results.
+"""A call as PyTorch's tracers see it: a string.
 
 A custom op takes no callables. So a call's Signature and Config travel as a string, with its epilogue
 already traced to a program, and its numbers travel as a list.
@@ -13,19 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from gemmery.expr.derivative import Rule
 from gemmery.expr.program import Program
 from gemmery.interop.gradients import Tape
-from gemmery.interop.torch.tensors import DTYPES
 from gemmery.kernels.config import Config
-from gemmery.problem.dtypes import dtype_of, result_type
-from gemmery.problem.quantization import scale_shape
-from gemmery.problem.reduced import default_type
-from gemmery.problem.routines import routine_shapes
-from gemmery.problem.shapes import output_reductions, result_shape
-from gemmery.problem.signature import QUANTIZE, ROUTINE, OperandSignature, Places, Signature, changed
+from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.signature import OperandSignature, Signature, changed
 from gemmery.runtime.call import Call
 
 _SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))
@@ -68,27 +62,3 @@ def decode(description: str) -> tuple[Signature, Config | None, Tape | None]:
     signature = Signature(**plainly)
     tape = recorded and Tape(tuple(Rule(op, at, Program(*steps)) for op, at, steps in recorded[0]), recorded[1])
     return signature, None if config is None else Config(**dict(config)), tape
-
-
-def empty_results(call: Call) -> list[Tensor]:
-    """From shapes that may be symbolic. The real call checks them."""
-    signature, first, places = call.signature, call.inputs[0], Places.of(call.signature)
-    if signature.product == QUANTIZE:
-        given = () if places.scales[0] is None else call.inputs[places.scales[0]].shape
-        shapes = first.shape, scale_shape(first.shape, signature.block, given, torch.sym_max)
-        types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in signature.out_dtypes]
-        return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=False)]
-    if signature.product == ROUTINE:
-        found = zip(routine_shapes(signature, [each.shape for each in call.inputs]), signature.out_dtypes, strict=True)
-        return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]
-    b, results = call.inputs[places.operands[1] * call.members], []
-    whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
-    for asked, reduction in zip(signature.out_dtypes, output_reductions(signature), strict=True):
-        dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
-        results += [first.new_empty(result_shape(signature, own, reduction), dtype=dtype) for own in shapes_of(call)]
-    return results
-
-
-def shapes_of(call: Call) -> list[list[Any]]:
-    """Of each member's inputs."""
-    return [[each.shape for each in call.inputs[member :: call.members]] for member in range(call.members)]

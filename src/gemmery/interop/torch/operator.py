@@ -12,10 +12,11 @@ from torch import Tensor
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.interop import gradients
 from gemmery.interop.torch.autograd import must_be_differentiable
-from gemmery.interop.torch.description import decode, empty_results, encode, shapes_of
+from gemmery.interop.torch.description import decode, encode
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.flops import count_flops
 from gemmery.interop.torch.product_passes import Library, launch_apart
+from gemmery.interop.torch.results import empty_results, shapes_of
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.shapes import operand_shapes, result_shape
 from gemmery.problem.signature import Places, changed

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from gemmery.interop import gradients
 from gemmery.interop.torch.autograd import Passes, differentiated, stand_in
-from gemmery.interop.torch.description import empty_results
 from gemmery.interop.torch.replay import launch
+from gemmery.interop.torch.results import empty_results
 from gemmery.problem.signature import GROUPED
 from gemmery.runtime.call import Call, FrozenCall, result_count
 

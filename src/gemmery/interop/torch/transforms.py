@@ -14,8 +14,8 @@ from torch.autograd import forward_ad
 from gemmery.expr.derivative import Rule
 from gemmery.interop import batching, gradients
 from gemmery.interop.torch import internals
-from gemmery.interop.torch.description import empty_results
 from gemmery.interop.torch.product_passes import Library, Run
+from gemmery.interop.torch.results import empty_results
 from gemmery.problem.signature import changed
 from gemmery.runtime.call import Call
 

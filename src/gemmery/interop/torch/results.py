@@ -1,0 +1,41 @@
+"""The shapes and types of a call's results, as empty tensors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmery.interop.torch.tensors import DTYPES
+from gemmery.problem.dtypes import dtype_of, result_type
+from gemmery.problem.quantization import scale_shape
+from gemmery.problem.reduced import default_type
+from gemmery.problem.routines import routine_shapes
+from gemmery.problem.shapes import output_reductions, result_shape
+from gemmery.problem.signature import QUANTIZE, ROUTINE, Places
+from gemmery.runtime.call import Call
+
+
+def empty_results(call: Call) -> list[Tensor]:
+    """From shapes that may be symbolic. The real call checks them."""
+    signature, first, places = call.signature, call.inputs[0], Places.of(call.signature)
+    if signature.product == QUANTIZE:
+        given = () if places.scales[0] is None else call.inputs[places.scales[0]].shape
+        shapes = first.shape, scale_shape(first.shape, signature.block, given, torch.sym_max)
+        types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in signature.out_dtypes]
+        return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=False)]
+    if signature.product == ROUTINE:
+        found = zip(routine_shapes(signature, [each.shape for each in call.inputs]), signature.out_dtypes, strict=True)
+        return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]
+    b, results = call.inputs[places.operands[1] * call.members], []
+    whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
+    for asked, reduction in zip(signature.out_dtypes, output_reductions(signature), strict=True):
+        dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
+        results += [first.new_empty(result_shape(signature, own, reduction), dtype=dtype) for own in shapes_of(call)]
+    return results
+
+
+def shapes_of(call: Call) -> list[list[Any]]:
+    """Of each member's inputs."""
+    return [[each.shape for each in call.inputs[member :: call.members]] for member in range(call.members)]
