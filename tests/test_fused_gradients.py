@@ -44,6 +44,15 @@ def test_reductions_beside_the_matrix_and_an_index(device, axis, compiled):
         assert_same(run(*inputs), (y, (a @ b).argmax(-1), *(each(y, axis) for each in OWN.values())), inputs)
 
 
+def test_a_compiled_reduction_takes_abs_and_refuses_a_real_tensor():
+    x = torch.randn(3, 4)
+    torch.compiler.reset()
+    largest = torch.compile(lambda x: gm.matmul(x, x.T, epilogue=lambda s: gm.reduce.max(abs(s))), backend="eager")
+    torch.testing.assert_close(largest(x), (x @ x.T).abs().amax(dim=-1))
+    with pytest.raises(gm.ConfigError, match="its own library"):
+        torch.compile(lambda x: gm.reduce.sum(x), backend="eager")(x)
+
+
 def routed(x, w, index, ends):
     def epilogue(s):
         return gm.reduce.logsumexp(s, -1), gm.reduce.max(s, -2), gm.reduce.sum(s * s, (-2, -1)), gm.reduce.argmin(s)

@@ -162,7 +162,9 @@ def test_it_stays_within_a_gibibyte_never_syncs_and_gives_equal_bits():
 
 
 def twins(family, device, **config):
-    tiny = pytest.importorskip("test_convert").tiny
+    pytest.importorskip("transformers", minversion="5")
+    from test_convert import tiny
+
     plain = tiny(family, device, **({"experts_implementation": "eager"} if family == "mixtral" else {})).train()
     plain.config.update(config)
     for module in plain.modules():

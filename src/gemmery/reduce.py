@@ -8,10 +8,8 @@ import operator
 from typing import Any
 
 from gemmery.errors import ConfigError
-from gemmery.expr.functions import function_of
-from gemmery.expr.recording import Traced
+from gemmery.expr.functions import function_of, is_traced
 from gemmery.expr.reductions import AXES, KEYS
-from gemmery.expr.trace import dynamo_is_tracing
 
 __all__ = ["argmax", "argmin", "logsumexp", "max", "min", "sum"]
 
@@ -57,7 +55,7 @@ def _reduced(kind: str, x: Any, axis: Any) -> Any:
             f"gm.reduce.{kind} cannot take axis={axis!r}: write axis=-1 for one value for each row, "
             f"axis=-2 for one for each column{both}"
         )
-    if type(x) is not Traced and not (dynamo_is_tracing() and hasattr(x, "shape")):
+    if not is_traced(x):
         raise ConfigError(
             f"gm.reduce.{kind} takes a value of an epilogue, as in epilogue=lambda s: gm.reduce.{kind}(s, axis=-1): "
             "reduce an array with its own library"

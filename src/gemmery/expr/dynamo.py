@@ -92,7 +92,7 @@ class _Mode(TorchFunctionMode):  # type: ignore[misc]
         self.recording = recording
 
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if _is_operator(function) and _is_stand_in(args[0]):
+        if _is_operator(function) and is_stand_in(args[0]):
             return self.recording.operator(_name_of(function), args)
         return function(*args, **(kwargs or {}))
 
@@ -103,7 +103,7 @@ def _has_escaped(value: Any) -> bool:
     )
 
 
-def _is_stand_in(value: Any) -> bool:
+def is_stand_in(value: Any) -> bool:
     return isinstance(value, StandIn) or _has_escaped(value)
 
 
@@ -147,7 +147,7 @@ class TensorRecording(Recording):
 def apply_op(key: str, values: Sequence[Any]) -> Any:
     """An op of gm.ops, on stand-ins, numbers or arrays."""
     for value in values:
-        if _is_stand_in(value):
+        if is_stand_in(value):
             value = +value  # Under the mode, this brings an escaped value back.
             return value.recording.call(key, *values) if isinstance(value, StandIn) else value
     if all([isinstance(value, (int, float)) for value in values]):

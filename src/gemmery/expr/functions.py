@@ -11,6 +11,14 @@ from gemmery.expr.recording import Traced
 from gemmery.expr.trace import dynamo_is_tracing
 
 
+def is_traced(value: Any) -> bool:
+    if not dynamo_is_tracing():
+        return type(value) is Traced
+    from gemmery.expr.dynamo import is_stand_in
+
+    return is_stand_in(value)
+
+
 def function_of(key: str) -> Callable[..., Any]:
     name, arity = OPS[key].name, OPS[key].arity
 
