@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gemmery.expr.program import Program
+from gemmery.problem.coding import Coded
 from gemmery.problem.dtypes import DType, compute_type
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.products.base import Product
@@ -38,9 +39,14 @@ class Operand(NamedTuple):
     grain: int = 0
     gather: Gather | None = None
     """The view then has the index's length along that axis, and the stride of what it picks from."""
+    coded: Coded | None = None
 
     def map_views(self, change: Callable[[View], View]) -> Operand:
-        return Operand(change(self.view), self.function, self.scale and change(self.scale), self.grain, self.gather)
+        coded = self.coded
+        if coded and coded.order:
+            coded = coded._replace(order=change(coded.order))
+        scale = self.scale and change(self.scale)
+        return Operand(change(self.view), self.function, scale, self.grain, self.gather, coded)
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -101,7 +107,8 @@ class Problem:
 
     def views(self) -> list[View]:
         scales = [operand.scale for operand in self.operands if operand.scale]
-        return [*(operand.view for operand in self.operands), *scales, *self.outs, *self.args]
+        orders = [b.coded.order for b in self.bs if b.coded and b.coded.order]
+        return [*(operand.view for operand in self.operands), *scales, *orders, *self.outs, *self.args]
 
     def with_arrays(self, a: Operand, bs: Iterable[Operand], outs: Iterable[View], args: Iterable[View]) -> Problem:
         """Several times as fast as dataclasses.replace, and every new size comes through here."""
