@@ -1,9 +1,11 @@
 """Which views TMA can load and store, and the tensor maps that describe them."""
 
-from gemmery.kernels.schema import Address, TensorMap
+from gemmery.kernels.operands.shared_tile import SharedTile
+from gemmery.kernels.schema import Address, Struct, TensorMap
 from gemmery.problem.view import WIDEST_ACCESS, View
 
 MAX_STRIDE = 1 << 40
+OPERAND_MAPS = Struct("OperandMaps", first="TensorMap", edge="TensorMap")
 _new = tuple.__new__  # Quicker than a NamedTuple's own constructor, and every new size comes through here.
 
 
@@ -34,3 +36,15 @@ def tensor_map(view: View, inner: int, box: tuple[int, int], rounds_to_tf32: boo
     whole_box, swizzle = box + (1,) * len(of_batch), line_bytes if line_bytes > WIDEST_ACCESS else 0
     fields = _new(Address, (buffer, offset)), dtype, tuple(extents), tuple(steps), whole_box, swizzle, rounds_to_tf32
     return _new(TensorMap, fields)
+
+
+def operand_maps(
+    view: View, tile: SharedTile, sharers: int = 1, trimmed: bool = True, rounds_to_tf32: bool = False
+) -> dict[str, TensorMap]:
+    """For operands/fetch.cuh."""
+    rows, lines = view.shape[-2], (tile.extent if tile.k_major else tile.depth) // sharers
+    boxes = {"first": lines}
+    if tile.k_major and trimmed and rows % lines:
+        boxes["edge" if rows > lines else "first"] = rows % lines
+    inner = -1 if tile.k_major else -2
+    return {name: tensor_map(view, inner, (tile.line, count), rounds_to_tf32) for name, count in boxes.items()}

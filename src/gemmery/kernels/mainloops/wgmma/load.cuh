@@ -7,61 +7,8 @@
 #include <Scheduler>
 
 #include "mainloops/wgmma/scales.cuh"
+#include "operands/fetch.cuh"
 #include "operands/stage.cuh"
-
-// Fetches one work item's tiles of A, or of all the Bs. A small tile's K step lasts no longer than a few
-// dozen of a lone thread's instructions, so all that does not depend on K is worked out first.
-//
-// The SHARERS blocks that need the same tile each fetch a slice of its lines, for all of them.
-//
-// TMA is slower to fill in zeros than to load. So rows of M or N past the matrix's edge are left as they
-// are: their accumulators are never stored. A slice that the edge cuts short has a map of its own, with a smaller box.
-template <class Operand, int PARTS, int SHARERS> struct Fetcher {
-  static constexpr bool K_MAJOR = Operand::K_MAJOR;
-  static constexpr int INNER = K_MAJOR ? Tile::K : Operand::EXTENT,
-                       SLICE = (K_MAJOR ? Operand::EXTENT : Tile::K) / SHARERS;
-  const TensorMap* maps[PARTS];
-  Vector<int, 2 + Scheduling::BATCH_RANK> origins[PARTS];
-  int line, rows;
-  u32 bytes, sharers;
-
-  DEVICE Fetcher(const OperandMaps* all_maps, const Matrix* matrices, const Work& work, int mn, int rows, u32 sharer,
-                 u32 sharers)
-      : line(sharer * SLICE), rows(rows), sharers(sharers) {
-    const u32 lines = min_of(max_of(rows, 0), Operand::EXTENT);
-    bytes = PARTS * (K_MAJOR ? lines : ceil_div(lines, Operand::LINE) * Operand::LINE) * Tile::K *
-            sizeof(typename Operand::Element);
-#pragma unroll
-    for (int p = 0; p < PARTS; ++p) {
-      maps[p] = K_MAJOR && rows - line < SLICE && mn + line > 0 ? &all_maps[p].edge : &all_maps[p].first;
-      origins[p] = box_at(matrices[p], work.batch, K_MAJOR ? 0 : mn, K_MAJOR ? mn + line : line);
-    }
-  }
-
-  // Gives each box's map, its coordinates, and its place in a stage.
-  template <class Visit> DEVICE void each_box(int k, Visit visit) const {
-#pragma unroll
-    for (int along = 0; along < INNER; along += Operand::LINE) {
-      const int tile_mn = K_MAJOR ? line : along, tile_k = K_MAJOR ? along : line;
-      if (tile_mn >= rows) return;
-#pragma unroll
-      for (int p = 0; p < PARTS; ++p) {
-        auto at = origins[p];
-        at[0] += along;
-        at[!K_MAJOR] += k;
-        visit(*maps[p], at, Operand::OFFSET + tile_offset<Operand>(p * Operand::EXTENT + tile_mn, tile_k));
-      }
-    }
-  }
-
-  DEVICE void fetch(const Ring& ring, int k) const {
-    ptx::arrive_expecting(ring.full(), bytes);
-    each_box(k, [&](const TensorMap& map, const auto& at, u32 offset) {
-      if constexpr (SHARERS == 1) ptx::load_box(ring.tiles() + offset, map, at, ring.full());
-      else ptx::multicast_box(ring.tiles() + offset, map, at, ring.full(), sharers);
-    });
-  }
-};
 
 // The ranks of the blocks in a cluster's first column and in its first row, as masks.
 constexpr u32 ONE_COLUMN = (1 << Tile::CLUSTER_M) - 1, ONE_ROW = ((1 << CLUSTER) - 1) / ONE_COLUMN;
@@ -111,8 +58,8 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
         ring.arrive_after_copies(load_warp);
         if constexpr ((A::GATHERED && !A::ASYNC) || (B::GATHERED && !B::ASYNC)) ptx::sync_warp();
         if (!ptx::elect()) continue;
-        if (!A::GATHERED && load_warp == 0) a.fetch(ring, k);
-        else if (!B::GATHERED && (Pipeline::LOAD_WARPS == 2 || load_warp == 1)) b.fetch(ring, k);
+        if (!A::GATHERED && load_warp == 0) a.fetch(ring.tiles(), ring.full(), k);
+        else if (!B::GATHERED && (Pipeline::LOAD_WARPS == 2 || load_warp == 1)) b.fetch(ring.tiles(), ring.full(), k);
         else ptx::arrive(ring.full());
       } else {
         if constexpr (Pipeline::COPIES_STEPS) copier.copy(params, ring.tiles(), k, k_count);

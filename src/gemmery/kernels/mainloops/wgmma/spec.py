@@ -16,10 +16,10 @@ from gemmery.kernels.layouts import accumulator_struct
 from gemmery.kernels.mainloops.wgmma import cost
 from gemmery.kernels.mainloops.wgmma.instructions import ACCUMULATORS, INSTRUCTIONS, MAX_WIDTH, ROWS, Instruction
 from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
-from gemmery.kernels.schema import Struct, TensorMap
+from gemmery.kernels.schema import TensorMap
 from gemmery.kernels.source import Definitions, Provided, structs
 from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, KernelSpec
-from gemmery.kernels.tma import tensor_map
+from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
 from gemmery.problem.problem import MAX_EXTENT, Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
 
@@ -33,7 +33,6 @@ WORKING_REGISTERS = 32
 """What a math thread needs beside its accumulators."""
 PREFETCH_BYTES = 48 << 10
 """What memory delivers to a block between its start and the previous kernel's end."""
-_OPERAND_MAPS = Struct("OperandMaps", first="TensorMap", edge="TensorMap")
 
 
 @dataclass(frozen=True, eq=False)
@@ -323,7 +322,7 @@ class WgmmaSpec(KernelSpec):
 
     def map_fields(self) -> dict[str, Any]:
         outs = len(self.epilogue.outs)
-        return {"a_maps": _OPERAND_MAPS, "b_maps": (_OPERAND_MAPS, self.operands.bs), "out_map": ("TensorMap", outs)}
+        return {"a_maps": OPERAND_MAPS, "b_maps": (OPERAND_MAPS, self.operands.bs), "out_map": ("TensorMap", outs)}
 
     def map_values(self, problem: Problem) -> dict[str, Any]:
         maps: dict[str, Any] = {"out_map": self.store.tensor_maps(problem)}
@@ -334,11 +333,4 @@ class WgmmaSpec(KernelSpec):
         return maps
 
     def _operand_maps(self, side: int, view: View, trimmed: bool) -> dict[str, TensorMap]:
-        """See `Fetcher` in load.cuh."""
-        tile, sharers, rows = self.shared_tile(side), self.cluster[1 - side], view.shape[-2]
-        lines = (tile.extent if tile.k_major else tile.depth) // sharers
-        boxes = {"first": lines}
-        if tile.k_major and trimmed and rows % lines:
-            boxes["edge" if rows > lines else "first"] = rows % lines
-        inner = -1 if tile.k_major else -2
-        return {name: tensor_map(view, inner, (tile.line, count), self.operands.tf32) for name, count in boxes.items()}
+        return operand_maps(view, self.shared_tile(side), self.cluster[1 - side], trimmed, self.operands.tf32)
