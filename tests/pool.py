@@ -121,6 +121,12 @@ def _untouched(dtype, *shape):
     return np.empty(shape, numpy_type(dtype))
 
 
+def heavy_epilogue(s, g, u, share):
+    """As much as the backward pass of an expert layer does."""
+    hidden = gm.ops.silu(g) * u
+    return s * share * u * gm.ops.sigmoid(g), s * share * gm.ops.silu(g), hidden * share, gm.reduce.sum(s * hidden)
+
+
 def other_calls(dtype, mainloop):
     """By name, a product with its arguments, for the parts that a plain dense product does not use."""
     x, w, experts = _untouched(dtype, 4096, 1024), _untouched(dtype, 2048, 1024).T, _untouched(dtype, 8, 2048, 1024).mT
@@ -143,6 +149,9 @@ def other_calls(dtype, mainloop):
         "gathered K": (gm.ragged_matmul, (gm.Gathered(x, tokens).T, residual, ends), {}),
         "mapped": (gm.matmul, (gm.Mapped(x, gm.ops.relu), w), {}),
     }
+    if mainloop == "wgmma":
+        heavy = {"epilogue": heavy_epilogue, "args": (residual, residual, _untouched("f32", 4096, 1))}
+        calls["boxed arguments"] = gm.ragged_matmul, (gm.Gathered(x, tokens), experts, ends), heavy
     if mainloop != "simt":
         eight, weights, f32 = (
             _untouched("e4m3", 4096, 1024),

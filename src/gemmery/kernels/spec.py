@@ -179,6 +179,7 @@ class KernelSpec(Parts, ABC):
             **dict(zip(("a_bytes", "b_bytes"), self.tile_bytes, strict=True)),
             "stages": self.stages,
             "resident": self.resident_blocks,
+            "boxed": False,
             **self.store.features(),
         }
 

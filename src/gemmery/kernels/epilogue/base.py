@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.expr.program import OPS, Program
@@ -34,6 +35,8 @@ class Sink:
     """What becomes of the results. This one stores each in its own place, and store.cuh shows the device's hooks."""
 
     header = "epilogue/store.cuh"
+    pools_warps = False
+    """Whether it needs the pieces of several warps as one block."""
     transposes = False
     """Whether it writes columns too. Stores then offer it blocks that are tall as well as wide."""
     fills_workspace = False
@@ -137,13 +140,16 @@ class Epilogue:
     tma_rows: bool
     tma_columns: bool
     """Whether TMA can store the outputs by rows, and by columns."""
+    tma_arguments: bool
+    """Whether there are full arguments, and TMA can load them all by rows."""
 
     @staticmethod
     def of(problem: Problem, sink: Sink, has_tensor_maps: bool) -> Epilogue:
-        stored = sink.stored(problem)
+        stored, args = sink.stored(problem), tuple(Access.of(view, False) for view in problem.args)
+        full = [view for view, arg in zip(problem.args, args, strict=True) if arg.is_full]
         return Epilogue(
             outs=tuple(sink.access(problem, index) for index in range(len(problem.outs))),
-            args=tuple(Access.of(view, False) for view in problem.args),
+            args=args,
             program=problem.program,
             numbers=problem.numbers,
             types=problem.epilogue_types,
@@ -155,6 +161,7 @@ class Epilogue:
             and not any(operand.scale for operand in problem.operands)
             and {out.dtype.size for out in problem.outs} in ({2}, {4})
             and all(tma.can_store(view.transposed) for view in problem.outs),
+            tma_arguments=has_tensor_maps and bool(full) and all(tma.can_load(view, -1) for view in full),
         )
 
     @property
@@ -186,10 +193,11 @@ class Epilogue:
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.epilogue
+        argument = np.where(kernels.boxed, own.boxed_argument, own.argument)
         return {
             "masked stores": elements * own.masked_access * kernels.masked_stores,
             "program": elements * own.step * kernels.epilogue_steps,
-            "arguments": elements * own.argument * kernels.full_arguments,
+            "arguments": elements * argument * kernels.full_arguments,
             **self.sink.terms(kernels, elements, constants),
         }
 
@@ -210,6 +218,7 @@ class Epilogue:
                 "Value": value,
                 "CONTIGUOUS": array.contiguous,
                 "VECTOR": array.vector,
+                "STORED": array.stored,
                 "ROWS_DIFFER": array.rows_differ,
                 "COLUMNS_DIFFER": array.columns_differ,
                 **(self.sink.constants(index) if index < len(self.outs) else {}),

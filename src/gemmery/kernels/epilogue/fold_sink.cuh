@@ -68,6 +68,9 @@ struct Sink {
             ptx::store_global(place<O>(own.top + row + 8 * r, work.n / Tile::N), all);
           state<O>(r) = F::empty();
         }
+        // Otherwise ptxas takes the warp as divergent all through a search for the next tile, and uses no uniform
+        // registers.
+        if constexpr (Scheduling::CUTS_ROWS) ptx::sync_warp();
       }
     });
   }

@@ -64,6 +64,10 @@ class Folding(Unfolded):
     header = "epilogue/fold_sink.cuh"
     fills_workspace, orders_additions = False, True
 
+    @property
+    def pools_warps(self) -> bool:  # type: ignore[override]
+        return any(each and -1 not in each.axes for each in self.reductions)
+
     def for_split_tiles(self) -> Sink:
         return Unfolded(self.reductions)
 
@@ -78,7 +82,7 @@ class Folding(Unfolded):
 
     def constants(self, index: int | None) -> Definitions:
         if index is None:
-            return {"FOLDS_COLUMNS": any(each and -1 not in each.axes for each in self.reductions)}
+            return {"FOLDS_COLUMNS": self.pools_warps}
         own = self.reductions[index]
         return {
             "KIND": KINDS.index(own.kind) if own else len(KINDS),

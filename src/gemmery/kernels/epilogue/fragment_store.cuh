@@ -6,7 +6,10 @@
 // unaligned, the warp's threads store it, masked and coalesced.
 //
 // Arguments are requested as early as registers allow: EARLY pieces of them before the mainloop, and up to GROWTH more
-// whenever a piece has freed its accumulators.
+// whenever a piece has freed its accumulators. With BOXED, the mainloop supplies the full ones in shared memory
+// instead.
+//
+// With TOGETHER, each stored output has a buffer of its own, so that a piece takes one wait and one fence for all.
 //
 // With TRANSPOSED the outputs are column-major. For that, or for a sink that transposes, a team of neighbouring warps
 // pool their buffers, so that their rows of each column fill one line.
@@ -16,6 +19,28 @@
 
 #include "epilogue/partials.cuh"
 #include "epilogue/piece_arguments.cuh"
+
+template <int O> constexpr int STORED_BEFORE = STORED_BEFORE<O - 1> + Array<O - 1>::STORED;
+template <> constexpr int STORED_BEFORE<0> = 0;
+
+// A thread's pairs of each output from the Oth on, in the outputs' types and in whole registers.
+template <int PAIRS, int O = 0> struct Converted {
+  using Pair = Vector<typename Array<O>::Type, 2>;
+  Bits<Pair> pairs[PAIRS];
+  Converted<PAIRS, O + 1> others;
+
+  DEVICE void set(int i, const Window::ResultRuns<2>& runs) {
+    pairs[i] = bit_cast<Bits<Pair>>(convert_all<typename Array<O>::Type>(runs[O]));
+    others.set(i, runs);
+  }
+  template <int WANTED> DEVICE auto get(int i) const {
+    if constexpr (WANTED == O) return bit_cast<Pair>(pairs[i]);
+    else return others.template get<WANTED>(i);
+  }
+};
+template <int PAIRS> struct Converted<PAIRS, Epilogue::OUTPUTS> {
+  DEVICE void set(int, const Window::ResultRuns<2>&) {}
+};
 
 template <class Accumulators> struct FragmentStore {
   // The warps that share buffers.
@@ -32,9 +57,27 @@ template <class Accumulators> struct FragmentStore {
     else ptx::sync_named(1 + team, TEAM * WARP);
   }
 
+  DEVICE u32 buffer(u32 index) const {
+    return ptx::shared_base() + Store::OFFSET + (Store::BUFFERS * team + index) * TEAM * Store::BUFFER_BYTES;
+  }
+
+  DEVICE void publish() const {
+    if constexpr (Store::TMA) ptx::fence_async();
+    sync_team();
+  }
+
+  // Whether TMA may store 16 rows. It does not see the end of a group.
+  static DEVICE bool is_whole(const Window& window, int row) {
+    return !Scheduling::CUTS_ROWS || row + 16 <= window.rows;
+  }
+
+  template <int O>
+  static DEVICE void store_box(const Window& window, const Work& work, u32 from, int inner, int outer) {
+    ptx::store_box(from, window.params.out_map[O], box_at(work.problem->arrays[O], work.batch, inner, outer));
+  }
+
   template <class Type> static DEVICE u32 offset(u32 row, u32 column) {
-    constexpr u32 PITCH = Store::PIECE * sizeof(Type);
-    return row * PITCH + (column * u32(sizeof(Type)) ^ row * PITCH / 128 % (PITCH / 16) * 16);
+    return swizzled<Store::PIECE * sizeof(Type)>(row, column * sizeof(Type));
   }
 
   // `pairs` alternates between the upper and the lower 8 rows, then moves right by 8 columns.
@@ -96,6 +139,7 @@ template <class Accumulators> struct FragmentStore {
     DEVICE int first_row() const { return 16 * owner.member; }
 
     DEVICE void store() {
+      if constexpr (Store::TOGETHER) return owner.template fill<false>(owner.buffer(STORED_BEFORE<O>), pairs);
       const u32 buffer = buffered<Store::TRANSPOSED>();
       if constexpr (Store::TRANSPOSED) {
 #pragma unroll
@@ -103,7 +147,7 @@ template <class Accumulators> struct FragmentStore {
           if (const u32 line = first + 8 * owner.member; line < WIDTH)
             store_box(buffer + offset<Type>(line, 0), window.top - first_row() + row, window.left + column + line);
       } else {
-        store_rows<WIDTH>(window, buffer, row, column, !Scheduling::CUTS_ROWS || row + 16 <= window.rows);
+        store_rows<WIDTH>(window, buffer, row, column, is_whole(window, row));
       }
       commit();
     }
@@ -122,7 +166,7 @@ template <class Accumulators> struct FragmentStore {
     template <class Visit> DEVICE void edit(Visit visit) {
       const u32 buffer = buffered<false>();
       const bool stores = visit([&](u32 r, u32 c) { return buffer + offset<Type>(r, c); });
-      publish();
+      owner.publish();
       if (stores) store_rows<WIDTH>(window, buffer, row, column, true);
       commit();
     }
@@ -130,18 +174,12 @@ template <class Accumulators> struct FragmentStore {
    private:
     template <bool TRANSPOSE> DEVICE u32 buffered() {
       owner.turn ^= Store::BUFFERS - 1;
-      const u32 buffer =
-          ptx::shared_base() + Store::OFFSET + (Store::BUFFERS * owner.team + owner.turn) * TEAM * Store::BUFFER_BYTES;
+      const u32 buffer = owner.buffer(owner.turn);
       if constexpr (Store::TMA) ptx::wait_stores<Store::BUFFERS - 1>();
       owner.sync_team();
       owner.template fill<TRANSPOSE>(buffer, pairs);
-      publish();
+      owner.publish();
       return buffer;
-    }
-
-    DEVICE void publish() const {
-      if constexpr (Store::TMA) ptx::fence_async();
-      owner.sync_team();
     }
 
     // Every use of a buffer ends in one group of stores, even an empty one, since `buffered` counts them.
@@ -150,8 +188,7 @@ template <class Accumulators> struct FragmentStore {
     }
 
     DEVICE void store_box(u32 from, int inner, int outer) const {
-      if (ptx::elect())
-        ptx::store_box(from, window.params.out_map[O], box_at(work.problem->arrays[O], work.batch, inner, outer));
+      if (ptx::elect()) FragmentStore::store_box<O>(window, work, from, inner, outer);
     }
 
     // This warp's 16 lines of the buffer. TMA clips them only at the matrix's own edges.
@@ -169,39 +206,116 @@ template <class Accumulators> struct FragmentStore {
     return runs;
   }
 
-  template <int COLUMN> DEVICE void store_piece(Sink& sink, const Window& window, const Work& work,
-                                                Accumulators& accumulators, int block,
-                                                const PieceArguments<>& arguments) {
-    constexpr int WIDTH = min_of(Store::PIECE, Tile::N - COLUMN), PAIRS = WIDTH / 4;
-    const int row = Accumulators::row(2 * block);
-    Window::ResultRuns<2> results[PAIRS];
+  // Where the Ith piece lies in the warp's window.
+  template <int I> struct Place {
+    static constexpr int BLOCK = I / ACROSS, ROW = Accumulators::row(2 * BLOCK), COLUMN = I % ACROSS * Store::PIECE;
+    static constexpr int WIDTH = min_of(Store::PIECE, Tile::N - COLUMN), PAIRS = WIDTH / 4;
+  };
+
+  // Gives `take` the results of each pair of the Ith piece. Unless it is `inside`, any values will do.
+  template <int I, class Take> DEVICE void compute(const Window& window, Accumulators& accumulators,
+                                                   Arguments& arguments, u32 boxes, bool inside, Take take) const {
+    using P = Place<I>;
+    if (window.fill != Fill::NONE || !inside) {
 #pragma unroll
-    for (int i = 0; i < PAIRS; ++i) {
-      ArgumentRuns<2> runs;
-      arguments.read(runs, i);
-      results[i] = window.apply<2>(pair(accumulators, 2 * block + i % 2, COLUMN / 4 + i / 2 * 2), runs);
+      for (int i = 0; i < P::PAIRS; ++i) take(i, window.filled<2>());
+      return;
     }
+    arguments[I].template unbox<P::WIDTH>(boxes, warp_row % BOX_ROWS);
+#pragma unroll
+    for (int i = 0; i < P::PAIRS; ++i) {
+      ArgumentRuns<2> runs;
+      arguments[I].read(runs, i, arguments[P::BLOCK * ACROSS]);
+      take(i, window.apply<2, false>(pair(accumulators, 2 * P::BLOCK + i % 2, P::COLUMN / 4 + i / 2 * 2), runs));
+    }
+  }
+
+  // `result(o, i)` is the ith pair of an output, in its type.
+  template <int I, class Result> DEVICE void offer(Sink& sink, const Window& window, const Work& work, Result result) {
+    using P = Place<I>;
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
-      Piece<O, WIDTH> piece = {*this, window, work, row, COLUMN};
+      Piece<O, P::WIDTH> piece = {*this, window, work, P::ROW, P::COLUMN};
 #pragma unroll
-      for (int i = 0; i < PAIRS; ++i) piece.pairs[i] = convert_all<typename Array<O>::Type>(results[i][O]);
+      for (int i = 0; i < P::PAIRS; ++i) piece.pairs[i] = result(o, i);
       sink.take_piece<O>(piece);
     });
   }
 
-  template <int FIRST, int END> static DEVICE void request(const Window& window, Arguments& arguments) {
+  // Sends what the sink has left in the outputs' own buffers.
+  template <int I> DEVICE void store_together(const Window& window, const Work& work) const {
+    using P = Place<I>;
+    auto each_stored = [&](auto visit) {
+      static_for<Epilogue::OUTPUTS>([&](auto o) {
+        if constexpr (Array<decltype(o)::VALUE>::STORED) visit(o, buffer(STORED_BEFORE<decltype(o)::VALUE>));
+      });
+    };
+    publish();
+    if (P::WIDTH < Store::PIECE || !is_whole(window, P::ROW)) {
+      // This is rare. A window of its own keeps the outputs' addresses from taking registers all through the tile.
+      Work pinned = work;
+      ptx::pin(pinned.m), ptx::pin(pinned.n), ptx::pin(pinned.batch[0]);
+      const Window own = Window(window.params, pinned).from(warp_row, 0);
+      each_stored([&](auto o, u32 from) { store_masked<decltype(o)::VALUE, P::WIDTH>(own, from, P::ROW, P::COLUMN); });
+    } else if (ptx::elect()) {
+      each_stored([&](auto o, u32 from) {
+        store_box<decltype(o)::VALUE>(window, work, from, window.left + P::COLUMN, window.top + P::ROW);
+      });
+    }
+    ptx::commit_stores();
+  }
+
+  template <int I, class Supply> DEVICE void store_piece(Sink& sink, const Window& window, const Work& work,
+                                                         Accumulators& accumulators, Arguments& arguments,
+                                                         Supply& supply) {
+    using P = Place<I>;
+    constexpr int END = Store::EARLY + 1 + I * Store::GROWTH;
+    constexpr bool AHEAD = Store::EARLY > 0 || Store::GROWTH > 1;
+    if constexpr (AHEAD) request<I ? END - Store::GROWTH : Store::EARLY, END>(window, arguments);
+    const bool inside = P::ROW < window.rows + int(16 * member) && P::COLUMN < window.columns;
+    Converted<P::PAIRS> converted;
+    supply.template with_piece<I>([&](u32 boxes) {
+      if (!Store::TOGETHER && !inside) return;
+      if constexpr (!AHEAD) request<I, I + 1>(window, arguments);
+      if constexpr (Store::TOGETHER) {
+        compute<I>(window, accumulators, arguments, boxes, inside,
+                   [&](int i, const auto& runs) { converted.set(i, runs); });
+      } else {
+        Window::ResultRuns<2> results[P::PAIRS];
+        compute<I>(window, accumulators, arguments, boxes, true, [&](int i, const auto& runs) { results[i] = runs; });
+        offer<I>(sink, window, work, [&](auto o, int i) {
+          return convert_all<typename Array<decltype(o)::VALUE>::Type>(results[i][o.VALUE]);
+        });
+      }
+    });
+    if constexpr (Store::TOGETHER) {
+      // Within the branch, ptxas would move this wait ahead of the arithmetic that is meant to hide it.
+      ptx::wait_stores<0>();
+      sync_team();
+      if (!inside) return;
+      offer<I>(sink, window, work, [&](auto o, int i) { return converted.template get<decltype(o)::VALUE>(i); });
+      store_together<I>(window, work);
+    }
+  }
+
+  template <int FIRST, int END, bool TO_KEEP = false>
+  static DEVICE void request(const Window& window, Arguments& arguments) {
     const Window own = window.from(lane() / 4, lane() % 4 * 2);
 #pragma unroll
     for (int i = FIRST; i < min_of(END, PIECES); ++i)
-      arguments[i].request(own, Accumulators::row(i / ACROSS * 2), i % ACROSS * Store::PIECE);
+      if (!TO_KEEP || i % ACROSS == 0)
+        arguments[i].template request<TO_KEEP>(own, Accumulators::row(i / ACROSS * 2), i % ACROSS * Store::PIECE);
   }
 
   DEVICE void begin(const Params& params, const Work& work, Arguments& arguments) const {
-    request<0, Store::EARLY>(Window(params, work).from(warp_row, 0), arguments);
+    const Window window = Window(params, work).from(warp_row, 0);
+    request<0, PIECES, true>(window, arguments);
+    request<0, Store::EARLY>(window, arguments);
   }
 
-  DEVICE void run(const Params& params, const Work& work, Accumulators& accumulators, Arguments& arguments) {
+  // `supply` has the `with_piece` of mainloops/wgmma/argument_stages.cuh.
+  template <class Supply> DEVICE void run(const Params& params, const Work& work, Accumulators& accumulators,
+                                          Arguments& arguments, Supply supply) {
     const Window window = Window(params, work).from(warp_row, 0);
     if (Scheduling::LEAVES_PARTIALS && work.slot != WHOLE) {
       const Partials partials(params, work.slot, warp_row + lane() / 4, lane() % 4 * 2);
@@ -215,15 +329,9 @@ template <class Accumulators> struct FragmentStore {
     }
     Sink sink(work);
     static_for<PIECES>([&](auto piece) {
-      constexpr int I = decltype(piece)::VALUE, BLOCK = I / ACROSS, COLUMN = I % ACROSS * Store::PIECE;
-      constexpr int ROW = Accumulators::row(2 * BLOCK), END = Store::EARLY + 1 + I * Store::GROWTH;
-      constexpr bool AHEAD = Store::EARLY > 0 || Store::GROWTH > 1;
-      if constexpr (AHEAD) request<I ? END - Store::GROWTH : Store::EARLY, END>(window, arguments);
-      if (ROW < window.rows + int(16 * member) && COLUMN < window.columns) {
-        if constexpr (!AHEAD) request<I, I + 1>(window, arguments);
-        store_piece<COLUMN>(sink, window, work, accumulators, BLOCK, arguments[I]);
-      }
-      if constexpr (I % ACROSS == ACROSS - 1) sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), ROW);
+      constexpr int I = decltype(piece)::VALUE;
+      store_piece<I>(sink, window, work, accumulators, arguments, supply);
+      if constexpr (I % ACROSS == ACROSS - 1) sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), Place<I>::ROW);
     });
   }
 

@@ -14,7 +14,7 @@ BLOCK = 128
 
 class Mirror(Sink):
     header = "epilogue/mirror.cuh"
-    transposes = True
+    pools_warps = transposes = True
 
     def finish(self, out: NDArray[Any]) -> None:
         bits = out.view(f"u{out.itemsize}")

@@ -113,7 +113,21 @@ struct Window {
     });
   }
 
-  template <int N>
+  // What stands in for the results of output O, unless `fill` is NONE.
+  template <int O> DEVICE Epilogue::Result filling() const {
+    return fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
+  }
+  template <int N> DEVICE ResultRuns<N> filled() const {
+    ResultRuns<N> results;
+    static_for<Epilogue::OUTPUTS>([&](auto o) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) results[o.VALUE][i] = filling<decltype(o)::VALUE>();
+    });
+    return results;
+  }
+
+  // A caller that has dealt with `fill` may turn its selects off.
+  template <int N, bool FILLS = true>
   DEVICE ResultRuns<N> apply(const AccumulatorRuns<N>& accumulators, const ArgumentRuns<N>& arguments) const {
     ResultRuns<N> results;
 #pragma unroll
@@ -125,7 +139,7 @@ struct Window {
       });
       static_for<Epilogue::OUTPUTS>([&](auto o) {
         constexpr int O = decltype(o)::VALUE;
-        results[O][i] = fill == Fill::NONE ? result[O] : fill == Fill::ZERO ? 0 : invalid<typename Array<O>::Type>();
+        results[O][i] = !FILLS || fill == Fill::NONE ? result[O] : filling<O>();
       });
     }
     return results;

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.launch import Launch, LaunchList
 from gemmery.kernels.schema import Address, Struct
 from gemmery.kernels.source import Source, structs
@@ -16,7 +17,7 @@ from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.dtypes import DType
 from gemmery.problem.routines import Routine
 
-WARP, MAX_WARPS = 32, 32
+MAX_WARPS = 32
 MIN_RUN = 256
 """So many pairs take a warp one round trip to memory."""
 _ARRAYS = ("ids", "weights", "tokens", "places", "ends", "shares")

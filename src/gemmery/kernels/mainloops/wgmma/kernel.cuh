@@ -38,7 +38,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     // The last tile of a group may leave a warpgroup nothing. The others then have the tensor cores to themselves.
     if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && work.m + int(mainloop.group_row) >= work.m_end) {
       more = next(following, true);
-      mainloop.pass_over(work);
+      mainloop.pass_over(stages_for(work) + ArgumentStages::COUNT);
       continue;
     }
     // Rows outside a whole matrix are multiplied too. Blocks that skipped them would drift apart along K,
@@ -49,7 +49,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       if (Pipeline::PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.
     });
-    store.run(params, work, accumulators, arguments);
+    store.run(params, work, accumulators, arguments, ArgumentStages{mainloop.ring, group});
   }
   store.finish();
 }

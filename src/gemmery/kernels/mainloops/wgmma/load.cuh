@@ -1,11 +1,12 @@
 // The load warps of the wgmma mainloop. They run ahead of the math warps, across tiles too.
-// One fetches A, one the Bs, and two any block scales.
+// One fetches A, one the Bs, and two any block scales. The first also fetches the epilogue's full arguments.
 //
 // TMA fetches a K step where it can. It only knows the edges of the whole matrix, so
 // threads copy a step that ends at a group's or a partition's edge, gathered operands, and those with no tensor map.
 
 #include <Scheduler>
 
+#include "mainloops/wgmma/argument_stages.cuh"
 #include "mainloops/wgmma/scales.cuh"
 #include "operands/fetch.cuh"
 #include "operands/stage.cuh"
@@ -40,6 +41,19 @@ DEVICE void clear_stage(const Ring& ring) {
   ptx::fence_async();
 }
 
+DEVICE void load_arguments(const Params& params, const Work& work, Ring& ring, u32 load_warp) {
+#pragma unroll 1
+  for (u32 stage = 0; stage < ArgumentStages::COUNT; ++stage, ring.advance()) {
+    ring.wait_empty();
+    if (load_warp == 0 && ArgumentStages::any_unread(work)) clear_stage(ring);
+    ring.arrive_after_copies(load_warp);
+    ptx::sync_warp();
+    if (!ptx::elect()) continue;
+    if (load_warp == 0) ArgumentStages::fetch(params, work, ring, stage * ArgumentStages::STAGE_PIECES);
+    else ptx::arrive(ring.full());
+  }
+}
+
 DEVICE void load_tiles(const Params& params, u32 load_warp) {
   Scheduler scheduler(params);
   Ring ring;
@@ -69,6 +83,7 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
         if (ptx::elect()) ptx::arrive(ring.full());
       }
     }
+    load_arguments(params, work, ring, load_warp);
   }
   // A block must outlive the last arrivals that the rest of its cluster sends to it.
   if constexpr (CLUSTER > 1)

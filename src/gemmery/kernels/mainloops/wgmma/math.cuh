@@ -2,6 +2,7 @@
 // whole width, straight from shared memory. Several Bs lie side by side, and act as one wider B.
 
 #include <C>
+
 #include "mainloops/wgmma/scales.cuh"
 #include "operands/copy.cuh"
 
@@ -134,9 +135,9 @@ struct Mainloop {
     return 0;
   }
 
-  DEVICE void pass_over(const Work& work) {
+  DEVICE void pass_over(int stages) {
 #pragma unroll 1
-    for (int left = stages_for(work); left > 0; --left, ring.advance()) {
+    for (int left = stages; left > 0; --left, ring.advance()) {
       ptx::wait(ring.full(), ring.phase);
       ptx::sync_warp();  // No lane may still be waiting when the stage is filled again.
       ring.release();

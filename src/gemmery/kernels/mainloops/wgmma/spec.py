@@ -200,9 +200,23 @@ class WgmmaSpec(KernelSpec):
 
     @cached_property
     def store(self) -> FragmentStore:
-        buffers = 2 if self.stages <= self._stages_beside(2) else 1
-        offset = self.stages * self.stage_bytes
-        return FragmentStore(self.epilogue, self.tile[:2], ROWS * self.m_blocks, offset, buffers, self.buffer_bytes)
+        counts = (fragment_store.stored_together(self.epilogue, self.tile[1]), 2)
+        buffers = next((count for count in counts if count and self.stages <= self._stages_beside(count)), 1)
+        offset, rows = self.stages * self.stage_bytes, ROWS * self.m_blocks
+        boxes = self._box_bytes if self.arguments_in_ring else 0
+        return FragmentStore(self.epilogue, self.tile[:2], rows, offset, buffers, self.buffer_bytes, boxes)
+
+    @property
+    def _box_bytes(self) -> int:
+        piece = fragment_store.piece_of(self.epilogue, self.buffer_bytes)
+        return fragment_store.box_bytes(self.epilogue, self.tile[1], piece)
+
+    @property
+    def arguments_in_ring(self) -> bool:
+        """In ping-pong they would hold up the other warpgroup's K steps, and a split tile has no use for them."""
+        if not self.epilogue.tma_arguments or self.pingpong or self.scheduler.leaves_partials:
+            return False
+        return 0 < self.groups * self._box_bytes <= self.stage_bytes
 
     @property
     def barriers_offset(self) -> int:
@@ -280,6 +294,7 @@ class WgmmaSpec(KernelSpec):
         pipeline: Definitions = {
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
+            "STAGE_PIECES": self.stage_bytes // (self.groups * self.store.box_bytes) if self.store.box_bytes else 1,
             "INSTRUCTION_K": self.instruction.k,
             "M_BLOCKS": self.m_blocks,
             "A_IN_REGISTERS": self.a_in_registers,
@@ -321,11 +336,18 @@ class WgmmaSpec(KernelSpec):
         return few_readers * (PREFETCH_BYTES // self.tile_bytes[1]) if wanted is None else min(wanted, MAX_EXTENT)
 
     def map_fields(self) -> dict[str, Any]:
-        outs = len(self.epilogue.outs)
-        return {"a_maps": OPERAND_MAPS, "b_maps": (OPERAND_MAPS, self.operands.bs), "out_map": ("TensorMap", outs)}
+        boxed = sum(arg.is_full for arg in self.epilogue.args) if self.store.box_bytes else 0
+        return {
+            "a_maps": OPERAND_MAPS,
+            "b_maps": (OPERAND_MAPS, self.operands.bs),
+            "out_map": ("TensorMap", len(self.epilogue.outs)),
+            "argument_maps": ("TensorMap", boxed),
+        }
 
     def map_values(self, problem: Problem) -> dict[str, Any]:
         maps: dict[str, Any] = {"out_map": self.store.tensor_maps(problem)}
+        if self.store.box_bytes:
+            maps["argument_maps"] = self.store.argument_maps(problem)
         if self.scheduler.has_tensor_maps and problem.reads_operands and problem.k:
             if not problem.a.gather:
                 maps["a_maps"] = self._operand_maps(0, problem.a.view, not self.scheduler.cuts_rows)
