@@ -50,15 +50,17 @@ def quantizing_launches(keywords):
 
 
 def helper_launches():
-    """Of the routines, and of a product with K = 0."""
+    """Of the routines, of the loss, and of a product with K = 0."""
     torch = pytest.importorskip("torch")
     from gemmery.interop.torch import routines
+    from gemmery.torch import linear_cross_entropy
 
     def run():
         x = torch.ones(64, 64, dtype=torch.bfloat16)
         routines.combine(x, routines.route(torch.zeros(8, 8, dtype=torch.int64), x[:8, :8], 4)[1])
         routines.column_sums(x, x.dtype)
         routines.elementwise(gm.ops.gelu, [x])
+        linear_cross_entropy(x, x.clone().requires_grad_(), torch.zeros(64, dtype=torch.int64))
 
     return launches_in(run)
 

@@ -13,6 +13,7 @@ from torch.nn import functional  # noqa: E402
 from torch.utils.flop_counter import FlopCounterMode  # noqa: E402
 
 from gemmery.torch import convert, linear_cross_entropy, loss_passes  # noqa: E402
+from gemmery.torch.loss import scaled_cross_entropy  # noqa: E402
 
 
 @pytest.fixture
@@ -92,6 +93,123 @@ def test_large_logits_stay_accurate(device):
     assert max(errors(linear_cross_entropy, arrays(device, torch.bfloat16, scale=4.0))) < 0.02
 
 
+@pytest.fixture(params=["cpu", "emulator", pytest.param("cuda", marks=pytest.mark.gpu)])
+def place(request):
+    """The device of the tensors. Those on the host may run on the emulator."""
+    torch.manual_seed(0)
+    with gm.device("emulator") if request.param == "emulator" else nullcontext():
+        yield "cuda" if request.param == "cuda" else "cpu"
+
+
+def in_bf16(x, weight, target, bias=None, **options):
+    """As language models compute it."""
+    return functional.cross_entropy(functional.linear(x, weight, bias).float(), target, **options)
+
+
+@pytest.mark.parametrize(
+    ("scale", "lead", "loss"), [(0.2, 0, 6), (0.2, 18, 1e-4), (0.6, 0, 10), (1.1, 0, 30), (2, 0, 100), (10, 0, 2500)]
+)
+def test_exponentials_are_as_accurate_as_pytorch_at_any_loss(place, scale, lead, loss):
+    """`lead` is how far the target's logit stands out."""
+    x, weight, target, _ = arrays(place, torch.bfloat16, (300,), 72, 523, scale)
+    if lead:
+        weight.data = functional.normalize(weight.data)
+        x.data += lead * weight.data[target.clamp(min=0)]
+
+    def results(function, *inputs):
+        found = function(*inputs, target)
+        return found, *torch.autograd.grad(found, inputs)
+
+    exact = results(stock, x.double(), weight.double())
+    assert loss / 3 < exact[0] < 3 * loss
+    ours, theirs = (
+        [((a - b).norm() / b.norm()).item() for a, b in zip(results(each, x, weight), exact, strict=True)]
+        for each in (linear_cross_entropy, in_bf16)
+    )
+    assert ours[1] < theirs[1] and ours[2] < theirs[2], (ours, theirs)
+    # A mean's errors may cancel by chance, so it has a bound of its own. A tiny loss comes from a sum in f32 near 1.
+    assert ours[0] < 1e-4 + 4 * torch.finfo(torch.float32).eps / loss
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("frozen", [None, 0, 1])
+def test_exponentials_in_chunks_with_a_scale_a_fixed_bias_and_any_strides(place, chunked, reduction, frozen):
+    x, weight, target, bias = arrays(place, torch.bfloat16, (150,))
+    x, weight, bias = (
+        x.detach().T.contiguous().T.requires_grad_(frozen != 0),
+        weight.requires_grad_(frozen != 1),
+        bias.detach(),
+    )
+
+    def halved(x, weight, target, bias, reduction):
+        return scaled_cross_entropy(x, weight * 2, target, bias * 2, -100, reduction, 0.0, (0.5, 0.0))
+
+    assert max(errors(halved, (x, weight, target, bias), factor=2.0**16, reduction=reduction)) < 8e-3
+
+
+@pytest.mark.parametrize("masked", [-1e4, -1e9, -torch.inf])
+def test_exponentials_with_classes_that_a_bias_masks(place, masked):
+    """One of them is even a target, whose loss is then huge or infinite while its gradient is ordinary."""
+    x, weight, target, bias = arrays(place, torch.bfloat16, (40,), scale=0.5)
+    bias = bias.detach().index_fill(0, torch.arange(9, device=place), masked)
+    target[1] = 3
+    given = x, weight, target, bias
+    torch.testing.assert_close(linear_cross_entropy(*given).double(), stock(*given), rtol=1e-4, atol=0)
+    assert max(errors(linear_cross_entropy, given)[1:]) < 8e-3
+
+
+@pytest.mark.parametrize("value", [1e3, 1e30, torch.inf, torch.nan])
+def test_an_ignored_token_adds_exact_zeros_and_one_that_counts_spreads_nan(place, value):
+    x, weight, target, _ = arrays(place, torch.bfloat16, (40,))
+
+    def results():
+        loss = linear_cross_entropy(x, weight, target)
+        return loss, *torch.autograd.grad(loss, (x, weight))
+
+    clean = results()
+    x.data[5] *= value
+    assert all(map(torch.equal, results(), clean)) and not clean[1][5].any()
+    x.data[6] *= value
+    loss, of_x, of_weight = results()
+    assert torch.equal(of_x[7:], clean[1][7:])
+    assert all((each.isfinite() == (value == 1e3)).all() for each in (loss, of_x[6], of_weight))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_exponentials_compile_to_the_same_bits(device, chunked, autocast):
+    x, weight, target, _ = arrays(device, torch.float32 if autocast else torch.bfloat16)
+    found = []
+    for function in (linear_cross_entropy, torch.compile(linear_cross_entropy, fullgraph=True, backend="aot_eager")):
+        with torch.autocast(device, torch.bfloat16, enabled=autocast):
+            loss = function(x, weight, target)
+        found.append((loss, *torch.autograd.grad(loss, (x, weight))))
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_logits_that_grow_huge():
+    x, weight, target, _ = arrays("cuda", torch.bfloat16, (300,), 64, 20_003, scale=0.2)
+
+    def results():
+        loss = linear_cross_entropy(x, weight, target)
+        return loss.detach(), *torch.autograd.grad(loss, (x, weight))
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        results()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = results()
+    x.data *= 500
+    graph.replay()
+    assert all(map(torch.equal, captured, results())) and 100 < captured[0] < torch.inf
+
+
+def test_a_row_longer_than_a_block_is_rewritten_whole(place):
+    given = arrays(place, torch.bfloat16, (6,), 16, 9003, scale=2.0)[:3]
+    assert stock(*given) > 35 and max(errors(linear_cross_entropy, given)) < 0.02
+
+
 def test_a_scaled_f16_loss_keeps_its_small_gradients(device):
     given = arrays(device, torch.float16, (2000,), 16, 3000, scale=0.1)
     assert max(errors(linear_cross_entropy, given, factor=2.0**16)) < 2e-3
@@ -111,19 +229,21 @@ def test_autocast_with_a_frozen_part(device, chunked, compiled, frozen):
 
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("tokens", [0, 4])
-def test_with_no_target_to_count_it_does_as_pytorch(device, reduction, tokens):
-    x, weight, target, _ = arrays(device, torch.float64, (tokens,))
+@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+def test_with_no_target_to_count_it_does_as_pytorch(device, reduction, tokens, dtype):
+    x, weight, target, _ = arrays(device, getattr(torch, dtype), (tokens,))
     losses = [
         each(x, weight, torch.full_like(target, -100), reduction=reduction) for each in (linear_cross_entropy, stock)
     ]
-    torch.testing.assert_close(*losses, equal_nan=True)
+    torch.testing.assert_close(*losses, equal_nan=True, check_dtype=False)
     for _ in range(2):
         torch.testing.assert_close(*(torch.autograd.grad(each, (x, weight), retain_graph=True) for each in losses))
 
 
 @pytest.mark.parametrize("stray", [-1, 203, 2**40])
-def test_a_target_out_of_range(device, stray):
-    x, weight, target, _ = arrays(device, torch.float32)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_target_out_of_range(device, stray, dtype):
+    x, weight, target, _ = arrays(device, getattr(torch, dtype))
     target[1, 1] = stray
     with pytest.raises(gm.ShapeError, match="classes are 0 to 202") if device == "cpu" else nullcontext():
         loss = linear_cross_entropy(x, weight, target)

@@ -123,3 +123,15 @@ DEVICE float quick_exp(float x) { return ptx::fast_exp2(x * 1.4426950408889634f)
 DEVICE double quick_exp(double x) { return exp(x); }
 DEVICE float quick_reciprocal(float x) { return ptx::fast_reciprocal(x); }
 DEVICE double quick_reciprocal(double x) { return 1 / x; }
+
+// exp(x - reference), rounded to bf16. A reference of -infinity counts as finite, so that an x of -infinity gives 0.
+DEVICE float exp_in_bf16(float x, float reference) {
+  constexpr float LOG2_E = 1.4426950408889634f;
+  return bit_cast<float>(ptx::to_bf16_pair(0, ptx::fast_exp2(fma(x, LOG2_E, fmax(reference, -1e38f) * -LOG2_E))));
+}
+
+// Among bf16 values that are never negative, the sign bit can tag one whose other bits are the first 15 of an f16.
+// Rounding the result of `tagged` to bf16 gives such a value.
+DEVICE float tagged(float x) { return bit_cast<float>(ptx::to_f16_pair(0, x) >> 1 | 1u << 31); }
+DEVICE bool is_tagged(bf16 value) { return value.bits >> 15; }
+DEVICE float untagged(bf16 value) { return ptx::f16_to_float(value.bits << 1); }

@@ -33,7 +33,8 @@ class Member:
 
     def twins(self) -> list[tuple[int, int]]:
         """Pairs of an argument's buffer and an output's that have one layout."""
-        assert isinstance(self.problem, Problem)
+        if not isinstance(self.problem, Problem):
+            return []
         return [
             (arg.buffer, out.buffer)
             for arg in self.problem.args

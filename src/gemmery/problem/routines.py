@@ -16,13 +16,15 @@ from gemmery.problem.signature import Signature
 from gemmery.problem.view import View
 
 COLUMN_SUMS, ROUTE, COMBINE = "column sums", "route", "combine"
+ROW_DOTS, SOFTMAX_GRADIENT = "row dots", "softmax gradient"
 
 _SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
     COLUMN_SUMS: lambda x: [x[1:]],
     ROUTE: lambda ids, weights, experts: [(ids[0] * ids[1],), ids, (experts,), (ids[0] * ids[1], 1)],
     COMBINE: lambda rows, places: [(places[0], rows[1])],
+    ROW_DOTS: lambda x, w, picks: [picks],
 }
-"""From those of the inputs, and then the settings."""
+"""From those of the inputs, and then the settings. A routine that works in place is given its outputs instead."""
 _FLAT = (ROUTE, COMBINE)
 """Their kernels know no strides."""
 
@@ -41,10 +43,12 @@ class Routine:
 
     @staticmethod
     def of(signature: Signature, inputs: tuple[View, ...]) -> Routine:
-        inputs = inputs[: signature.args]
+        inputs, given = inputs[: signature.args], inputs[signature.args :]
         name = (signature.block or ())[0]
         if name in _FLAT and any(view.strides != View.packed(0, view.dtype, view.shape).strides for view in inputs):
             raise ShapeError(f"the routine {name!r} takes packed arrays")
+        if name not in _SHAPES:
+            return Routine(name, inputs, given)
         outs = zip(signature.out_dtypes, routine_shapes(signature, [view.shape for view in inputs]), strict=True)
         packed = [
             View.packed(i, dtype_of(dtype, "a type"), shape) for i, (dtype, shape) in enumerate(outs, len(inputs))

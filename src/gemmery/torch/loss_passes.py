@@ -1,12 +1,14 @@
 """Cross-entropy over chunks of tokens, so that only one chunk's logits ever exist.
 
 A chunk takes three products. The first reduces its logits as it stores them, an element-wise pass turns them into their
-gradient in place, and the other two take that back to x and to the weight.
+gradient in place, and the other two take that back to x and to the weight. loss_exponentials.py saves that pass
+where it can.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +20,7 @@ from gemmery.api.products import matmul
 from gemmery.errors import ShapeError
 from gemmery.interop.torch.routines import column_sums, elementwise
 from gemmery.problem.arithmetic import ceil_div, round_up
+from gemmery.torch.loss_exponentials import Exponentials, Factored
 
 BUDGET = (1 << 30) - (80 << 20)
 """Bytes, for a chunk's logits and what the weight's gradient needs. The rest of 1 GiB is for split tiles."""
@@ -46,6 +49,11 @@ class Setting(NamedTuple):
     def wide(self) -> torch.dtype:
         return torch.promote_types(self.dtype, torch.float32)
 
+    @property
+    def keeps_exponentials(self) -> bool:
+        """Whether they are the logits' gradient up to a factor, and the operands' type has their range."""
+        return self.dtype == torch.bfloat16 and not (self.smoothing or self.outer)
+
 
 class Head:
     """The arrays of one call. x is (tokens, width)."""
@@ -70,7 +78,7 @@ class Head:
         """Of each token, with no gradient."""
         for rows in self._chunks(ceil_div(len(self._x), self._rows_within(BUDGET, 0))):
             self._reduce(rows, None)
-        return self._finished()
+        return self._masked(self._losses())
 
     def gradients(self, weights: Tensor, needed: Sequence[bool]) -> tuple[Any, Any, Callable[[Any], Any], Any]:
         """The losses, and the gradients of their weighted sum, for x, the weight and the bias.
@@ -78,39 +86,52 @@ class Head:
         The weight's is a function of a factor. It runs the last chunk's product, which applies that for nothing.
         """
         x, weight, setting = self._x, self._weight, self._setting
-        count = ceil_div(len(x), self._rows_within(BUDGET, x.itemsize))
+        factored = setting.keeps_exponentials and not needed[2]
+        scaled_width = x.shape[1] if factored and needed[1] else 0
+        within = partial(self._rows_within, itemsize=x.itemsize, more=scaled_width * x.itemsize)
+        count = ceil_div(len(x), within(BUDGET))
         extends = (
             needed[1] and self._types[1].itemsize == 2 and count > PLAIN_ROUNDINGS and weight.numel() < BUDGET * 0.6
         )
-        chunks = self._chunks(
-            ceil_div(len(x), self._rows_within(BUDGET - weight.numel(), x.itemsize)) if extends else count
-        )
+        chunks = self._chunks(ceil_div(len(x), within(BUDGET - weight.numel())) if extends else count)
         buffer = x.new_empty(chunks[0].stop, round_up(len(weight), PITCH_GRAIN))[:, : len(weight)]
         of_x = x.new_empty(x.shape, dtype=self._types[0]) if needed[0] else None
         total = _Total(weight, self._types[1], extends)
         of_bias = x.new_zeros(len(weight), dtype=setting.wide) if needed[2] else None
-        weights = torch.where(self._counts, torch.where(self._stray, torch.nan, weights), 0)[:, None]
+        weights = self._masked(weights).to(setting.wide)
+        exponentials = self._exponentials(x.new_empty(len(buffer), scaled_width)) if factored else None
         for rows in chunks:
             of_logits = buffer[: rows.stop - rows.start]
-            logits = of_logits.view(torch.float16) if x.itemsize == 2 else of_logits  # Three more bits than bf16.
-            self._reduce(rows, logits)
-            args = logits, self._sums[0, rows, None], self._target[rows], self._classes, weights[rows]
-            elementwise(self._of_logit, args, out=of_logits)
+            chunk = (exponentials or self).differentiate(rows, of_logits, weights[rows])
             if of_x is not None:
-                matmul(of_logits, weight, out=of_x[rows])
+                matmul(of_logits, weight, out=of_x[rows], **chunk.of_rows)
             if of_bias is not None:
                 of_bias += column_sums(of_logits, setting.wide)
             if needed[1] and rows is not chunks[-1]:
-                total.add(of_logits.mT, x[rows])
-        last = (of_logits.mT, x[rows]) if needed[1] else None
-        return self._finished(), of_x, lambda factor: last and total.finish(*last, factor), of_bias
+                total.add(of_logits.mT, chunk.x)
+        last = (of_logits.mT, chunk.x) if needed[1] else None
+        losses = self._masked(exponentials.losses if exponentials else self._losses())
+        return losses, of_x, lambda factor: last and total.finish(*last, factor), of_bias
 
     def all_gradients(self, weights: Tensor, needed: Sequence[bool]) -> list[Any]:
         losses, of_x, of_weight, of_bias = self.gradients(weights, needed)
         return [losses, of_x, of_weight(1.0), of_bias]
 
-    def _rows_within(self, budget: int, itemsize: int) -> int:
-        rows = max(1, int(budget / (round_up(len(self._weight), PITCH_GRAIN) * (itemsize + STATE_BYTES))))
+    def differentiate(self, rows: slice, of_logits: Tensor, weights: Tensor) -> Factored:
+        """Writes the gradient of a chunk's logits."""
+        logits = of_logits.view(torch.float16) if of_logits.itemsize == 2 else of_logits  # Three more bits than bf16.
+        self._reduce(rows, logits)
+        args = logits, self._sums[0, rows, None], self._target[rows], self._classes, weights[:, None]
+        elementwise(self._of_logit, args, out=of_logits)
+        return Factored({}, self._x[rows])
+
+    def _exponentials(self, scaled: Tensor) -> Exponentials:
+        labels = torch.where(self._counts & ~self._stray, self._places[:, 0], -1)
+        return Exponentials(self._x, self._weight, self._bias, labels, self._setting.inner, scaled)
+
+    def _rows_within(self, budget: int, itemsize: int, more: int = 0) -> int:
+        """With `more` bytes for each token."""
+        rows = max(1, int(budget / (round_up(len(self._weight), PITCH_GRAIN) * (itemsize + STATE_BYTES) + more)))
         return rows // TOKEN_GRAIN * TOKEN_GRAIN or rows
 
     def _chunks(self, count: int) -> list[slice]:
@@ -143,10 +164,13 @@ class Head:
         found = (_exp(z - normaliser) - ops.where(classes == target, 1 - smoothing + floor, floor)) * (weight * inner)
         return found * (outer - z * z * (1 / outer)) if outer else found
 
-    def _finished(self) -> Any:
+    def _losses(self) -> Any:
         (normaliser, *total, picked), smoothing = self._sums, self._setting.smoothing
-        losses = normaliser - (torch.lerp(picked, total[0] / len(self._weight), smoothing) if total else picked)
-        return torch.where(self._counts, torch.where(self._stray, torch.nan, losses), 0)
+        return normaliser - (torch.lerp(picked, total[0] / len(self._weight), smoothing) if total else picked)
+
+    def _masked(self, values: Tensor) -> Any:
+        """Zero for a token that is ignored, and NaN for one whose target is out of range."""
+        return torch.where(self._counts, torch.where(self._stray, torch.nan, values), 0)
 
 
 class _Total:

@@ -13,15 +13,17 @@ from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.tensors import PLAIN
-from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE
+from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
 from gemmery.problem.signature import ROUTINE, Signature
 from gemmery.runtime.call import Call, Options, bind_matmul
 from gemmery.runtime.hosts import NUMPY, host_backend
 
 
-def _run(setting: tuple[Any, ...], inputs: list[Tensor], out_dtypes: tuple[Any, ...]) -> list[Any]:
+def _run(
+    setting: tuple[Any, ...], inputs: list[Tensor], out_dtypes: tuple[Any, ...], outs: list[Tensor] | None = None
+) -> list[Any]:
     signature = Signature(ROUTINE, (), args=len(inputs), numbers=0, out_dtypes=out_dtypes, block=setting)
-    return run_as_typed(Call(signature, None, inputs, None, [], 1, True))
+    return run_as_typed(Call(signature, None, inputs, outs, [], 1, True))
 
 
 def column_sums(x: Tensor, dtype: torch.dtype) -> Any:
@@ -37,6 +39,16 @@ def route(ids: Tensor, weights: Tensor, experts: int) -> list[Any]:
 def combine(rows: Tensor, places: Tensor) -> Any:
     """rows[places].sum(dim=1), for a packed matrix and the places that `route` gave."""
     return _run((COMBINE,), [rows, places], (rows.dtype,))[0]
+
+
+def row_dots(x: Tensor, w: Tensor, picks: Tensor) -> Any:
+    """(x * w[picks]).sum(dim=1) in f32, for packed int64 picks that are all in range."""
+    return _run((ROW_DOTS,), [x, w, picks], (torch.float32,))[0]
+
+
+def softmax_gradient(inputs: list[Tensor], outs: list[Tensor]) -> None:
+    """From x, labels, references, sums and weights, to exponentials (in place), scaled x, losses and factors."""
+    _run((SOFTMAX_GRADIENT,), inputs, tuple([out.dtype for out in outs]), outs)
 
 
 def elementwise(function: Callable[..., Any], args: Sequence[Any], **keywords: Any) -> Any:

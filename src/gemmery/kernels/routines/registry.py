@@ -3,9 +3,15 @@
 from importlib import import_module
 from typing import Any
 
-from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE
+from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
 
-_MODULES = {COLUMN_SUMS: "column_sums", ROUTE: "route", COMBINE: "combine"}
+_MODULES = {
+    COLUMN_SUMS: "column_sums",
+    ROUTE: "route",
+    COMBINE: "combine",
+    ROW_DOTS: "row_dots",
+    SOFTMAX_GRADIENT: "softmax_gradient",
+}
 
 
 def forms_of(name: str) -> Any:
