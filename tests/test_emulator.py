@@ -130,9 +130,12 @@ KERNEL(Params) {
   ptx::store_shared(slot, ptx::block() * 1000 + t);
   ptx::sync_named(1 + t / 64, 64);
   const u32 across_warps = ptx::load_shared<u32>(slot ^ 128);
+  const u32 landing = ptx::shared_base() + 512 + 16 * t, barrier = ptx::shared_base() + 2560;
+  if (t == 0) ptx::barrier_init(barrier, 1), ptx::arrive_expecting(barrier, 2048), ptx::publish_barriers();
   ptx::sync_cluster();
-  const u32 remote = ptx::load_remote(slot, rank ^ 1);
-  ptx::sync_cluster();
+  ptx::send(landing, {ptx::block() * 1000 + t}, barrier, rank ^ 1);
+  ptx::wait(barrier, 0);
+  const u32 remote = ptx::load_shared<u32>(landing);
   const Vector<u32, 4> results = {across_warps, remote, ptx::shuffle(t, 31 - t % 32), ptx::ballot(t % 32 < 3)};
   ptx::store_global(params.out + 16 * (1 + ptx::block() * Block::THREADS + t), results);
   ptx::atomic_add(params.out, t);
@@ -144,7 +147,7 @@ def test_named_barriers_remote_memory_shuffles_and_atomics(kernels, lowering):
     params = Struct("Params", out="u64")
     provided = {"Entry": PRIMITIVES} | structs(Block={"THREADS": 128, "RESIDENT": 1})
     launch = Launch(
-        Source.assemble("primitives", "Entry", params, provided), params.pack({"out": Address(2)}), 4, 128, 512, 2
+        Source.assemble("primitives", "Entry", params, provided), params.pack({"out": Address(2)}), 4, 128, 2568, 2
     )
     lowering(lambda *_: LaunchList([launch]))
     out = np.zeros((513, 4), np.int32)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from gemmery.algorithms.bf16x6 import bf16x6
+from gemmery.algorithms.coded import coded
 from gemmery.algorithms.direct import direct
 from gemmery.algorithms.packed import packed
 from gemmery.algorithms.steps import Steps
@@ -11,7 +12,7 @@ from gemmery.problem.problem import Problem
 
 Algorithm = Callable[[Problem, Mainloop], Steps | None]
 """Gives None where it does not apply."""
-ALGORITHMS: tuple[Algorithm, ...] = (bf16x6, packed)
+ALGORITHMS: tuple[Algorithm, ...] = (bf16x6, coded, packed)
 
 
 def rewrite(problem: Problem, mainloop: Mainloop) -> Steps | str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gemmery.kernels.cost import Constants, Shape, Terms, total
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.operands.loads import Operands
-from gemmery.kernels.operands.pack import Pack, pack_launch
+from gemmery.kernels.operands.pack import Pack
 from gemmery.kernels.operands.shared_tile import BANK_ROW
 from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import Problem
@@ -53,7 +53,7 @@ class Steps(NamedTuple):
 
     def after(self, packs: list[Pack | None]) -> Steps:
         pairs = zip(self.problem.operands, packs, strict=True)
-        a, *bs = (each._replace(view=pack.target, function=None) if pack else each for each, pack in pairs)
+        a, *bs = (each._replace(view=pack.target, function=None, coded=None) if pack else each for each, pack in pairs)
         return self._replace(problem=replace(self.problem, a=a, bs=tuple(bs)), packs=tuple(packs))
 
     @property
@@ -75,6 +75,6 @@ class Steps(NamedTuple):
         for index, pack in enumerate(self.packs):
             if pack:
                 view = pack.target._replace(offset=launches.reserve(pack.bytes).offset)
-                launches.append(pack_launch(replace(pack, target=view), problem, arch))
+                launches.append(replace(pack, target=view).launch(problem, arch))
                 operands[index] = operands[index]._replace(view=view)
         return replace(problem, a=operands[0], bs=tuple(operands[1:]))

@@ -14,6 +14,8 @@ Triple = tuple[int, int, int]
 MAINLOOP_NAMES: list[str] = []
 """The registry in mainloops/ fills it."""
 SCHEDULERS = ("device", "host")
+COMBINERS = ("workspace", "cluster")
+MAX_CLUSTER = 8
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -21,7 +23,7 @@ class Config:
     """What is given is obeyed, the rest is chosen, and an impossible one is refused with the reason."""
 
     mainloop: str | None = None
-    """"wgmma", "mma" or "simt"."""
+    """"wgmma", "mma", "simt", or "mixed" for 4-bit and 8-bit weights."""
     tile: Triple | None = None
     """One block's (M, N, K), in the caller's orientation."""
     warps: Triple | None = None
@@ -39,9 +41,11 @@ class Config:
     band: int | None = None
     """The height of a band of tiles: see `tile_order`."""
     prefetch: int | None = None
-    """How many K steps of B a block asks for while the previous kernel ends. wgmma in matmul only."""
+    """How many K steps of B a block asks for while the previous kernel ends. wgmma and mixed, in matmul only."""
     split_k: int | str | None = None
     """Into how many parts K is cut, or "stream" to share the last wave's steps evenly."""
+    combiner: str | None = None
+    """Where the parts of K are added: in the "workspace", by a second kernel, or in the shared memory of a "cluster"."""
     scheduler: str | None = None
     """Who finds each tile's problem in a grouped product: "device" or "host"."""
     sort_by_k: bool | None = None
@@ -50,6 +54,8 @@ class Config:
     def __post_init__(self) -> None:
         for name, value in self.given().items():
             object.__setattr__(self, name, _normalised(name, value))
+        if self.combiner == "cluster" and self.split_k not in (None, *range(2, MAX_CLUSTER + 1)):
+            raise ConfigError(f'combiner="cluster" takes a split_k of 2 to {MAX_CLUSTER}, not {self.split_k!r}')
 
     def given(self) -> dict[str, Any]:
         return {f.name: value for f in fields(self) if (value := getattr(self, f.name)) is not None}
@@ -70,7 +76,9 @@ def _normalised(name: str, value: Any) -> Any:
             axes = "MN" if name == "cluster" else "MNK"
             if name == "cluster" and isinstance(value, tuple | list) and len(value) == 3:  # As CUTLASS writes it.
                 if value[2] != 1:
-                    raise ConfigError(f"a cluster does not split K, so its K must be 1, not {value[2]!r}: use split_k")
+                    raise ConfigError(
+                        f"a cluster's K must be 1, not {value[2]!r}: use split_k, with combiner='cluster'"
+                    )
                 value = value[:2]
             if not isinstance(value, tuple | list) or len(value) != len(axes):
                 raise ConfigError(f"{name} must be a tuple ({', '.join(axes)}), not {value!r}")
@@ -81,6 +89,8 @@ def _normalised(name: str, value: Any) -> Any:
             return _one_of(name, value, MAINLOOP_NAMES)
         case "scheduler":
             return _one_of(name, value, SCHEDULERS)
+        case "combiner":
+            return _one_of(name, value, COMBINERS)
         case "split_k" if isinstance(value, str):
             return _one_of("split_k, unless a count,", value, ("stream",))
         case "accumulator":

@@ -18,7 +18,8 @@ from gemmery.problem.arithmetic import ceil_div
 def _name(spec: KernelSpec) -> str:
     a, b, scheduler = spec.operands.a, spec.operands.b, spec.scheduler
     layout, tile = ("t" if a.k_major else "n") + ("n" if b.k_major else "t"), "x".join(map(str, spec.tile))
-    return f"gemmery_{spec.config.mainloop}_{a.element.short}_{layout}_{tile}_{scheduler.name}{scheduler.tiling.suffix}"
+    scheduling = scheduler.name + scheduler.tiling.suffix + "_in_cluster" * scheduler.splits_in_cluster
+    return f"gemmery_{spec.config.mainloop}_{a.element.short}_{layout}_{tile}_{scheduling}"
 
 
 @lru_cache(maxsize=1024)
@@ -38,7 +39,7 @@ def source_of(spec: KernelSpec) -> Source:
         provided[name] = operand_struct(name, spec.operands[side], tile, copy, functions, number, more, methods)
     provided |= spec.epilogue.provided(functions) | {
         "Functions": functions.ops(),
-        "Scheduler": include(f"schedulers/{scheduler.name}.cuh"),
+        "Scheduler": include(f"schedulers/{scheduler.name}.cuh") + include(scheduler.wrapper),
         "Tiling": include(scheduler.tiling.header),
     }
     return Source.assemble(_name(spec), spec.header, params_struct(spec, spec.map_fields()), provided, spec.macros())
@@ -46,11 +47,12 @@ def source_of(spec: KernelSpec) -> Source:
 
 def emit_product(spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> None:
     work, source = spec.scheduler.work(spec, assignment, launches), source_of(spec)
-    waves = 1 if spec.is_persistent else work.waves
-    blocks = (min(work.items, waves * spec.resident_clusters) if waves else work.items) * spec.cluster_size
+    waves, cluster = 1 if spec.is_persistent and work.parts == 1 else work.waves, spec.cluster_size * work.parts
+    blocks = (min(work.items, waves * spec.resident_clusters) if waves else work.items) * cluster
     # Blocks that start early crowd onto the first multiprocessors with room. More shared memory makes them spread.
-    shared_bytes = max(spec.shared_bytes, spec.target.bytes_that_admit(ceil_div(blocks, spec.target.sms)))
+    spreading = spec.target.bytes_that_admit(ceil_div(blocks, spec.target.sms_for(work.parts)))
+    shared_bytes = max(spec.shared_bytes, work.shared_bytes, spreading)
     params = source.params.pack(work.values | spec.map_values(assignment.problem))
-    launches.append(Launch(source, params, blocks, spec.threads, shared_bytes, spec.cluster_size))
+    launches.append(Launch(source, params, blocks, spec.threads, shared_bytes, cluster))
     if work.then:
         launches.append(work.then)

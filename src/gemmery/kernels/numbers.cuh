@@ -75,6 +75,8 @@ template <class To, class From> DEVICE To convert(From value) {
   } else if constexpr (SAME<To, float> || SAME<To, double> ||
                        (IS_INTEGER<To> && IS_INTEGER<From> && sizeof(To) > sizeof(From))) {
     return To(value);
+  } else if constexpr (SAME<From, i8>) {
+    return convert<To>(float(value));
   } else if constexpr (IS_INTEGER<From>) {
     return convert<To>(double(value));
   } else if constexpr (IS_INTEGER<To>) {

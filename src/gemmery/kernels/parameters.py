@@ -83,7 +83,7 @@ def _packed_matrix(buffer: int, offset: int, size: int, strides: tuple[int, ...]
     return _matrix_struct(len(strides) - 2).pack(_matrix(buffer, offset, size, strides))
 
 
-def _gather_values(gather: Gather) -> dict[str, Any]:
+def gather_values(gather: Gather) -> dict[str, Any]:
     index = gather.indices
     return {"address": Address(index.buffer), "stride": index.strides[0] * index.dtype.size, "bound": gather.bound}
 
@@ -94,9 +94,9 @@ def problem_values(problem: Problem) -> dict[str, Any]:
     arrays = [*problem.outs, *args, *(scales if any(scales) else [])]
     gathers = [operand.gather for operand in problem.operands]
     return {
-        **({"gathers": [gather and _gather_values(gather) for gather in gathers]} if any(gathers) else {}),
+        **({"gathers": [gather and gather_values(gather) for gather in gathers]} if any(gathers) else {}),
         "a": matrix_values(problem.a.view),
-        "b": [matrix_values(b.view) for b in problem.bs],
+        "b": [matrix_values(b.stored) for b in problem.bs],
         "arrays": [view and matrix_values(view) for view in arrays],
         "m": problem.m,
         "n": problem.n,

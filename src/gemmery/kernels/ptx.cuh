@@ -17,6 +17,12 @@ namespace ptx {
 DEVICE u32 thread() { return threadIdx.x; }
 DEVICE u32 block() { return blockIdx.x; }
 DEVICE u32 blocks() { return gridDim.x; }
+// The size that the launch gave its clusters.
+DEVICE u32 cluster_blocks() {
+  u32 count;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(count));
+  return count;
+}
 
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
@@ -33,9 +39,14 @@ DEVICE int count_bits(u32 bits) { return __popc(bits); }
 
 // True in one lane of the warp, the same one every time. All 32 lanes must call it.
 DEVICE bool elect() {
+#if __CUDA_ARCH__ >= 900
   u32 elected;
   asm volatile("{.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;}" : "=r"(elected));
   return elected;
+#else
+  sync_warp();
+  return thread() % WARP == 0;
+#endif
 }
 
 template <int COUNT> DEVICE void release_registers() {
@@ -94,19 +105,12 @@ template <class T> DEVICE T load_global(u64 address) { return read<T>(__cvta_glo
 template <class T> DEVICE T load_shared(u32 address) { return read<T>(__cvta_shared_to_generic(address)); }
 template <class T> DEVICE void store_global(u64 address, T value) { write(__cvta_global_to_generic(address), value); }
 template <class T> DEVICE void store_shared(u32 address, T value) { write(__cvta_shared_to_generic(address), value); }
-// Reads the same place in the shared memory of another block of the cluster.
-DEVICE u32 load_remote(u32 address, u32 rank) {
-  u32 word;
-  asm volatile("{.reg .b32 remote;\nmapa.shared::cluster.u32 remote, %1, %2;\nld.shared::cluster.u32 %0, [remote];}"
-               : "=r"(word)
-               : "r"(address), "r"(rank)
-               : "memory");
-  return word;
-}
 DEVICE u32 atomic_add(u64 address, u32 value) {
   return atomicAdd(static_cast<u32*>(__cvta_global_to_generic(address)), value);
 }
 DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Every write passes through the L2 cache, so this need not wait for the previous kernel.
+DEVICE void prefetch_early(u64 address) { prefetch(address); }
 
 // N matrices of 8 rows by 16 bytes. Lane 8i + r gives the address of row r of matrix i.
 #define LDMATRIX(shape, operands, ...)                                            \
@@ -168,7 +172,11 @@ template <int PENDING> DEVICE void wait_copies() {
 DEVICE void barrier_init(u32 barrier, u32 count) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(count) : "memory");
 }
-DEVICE void publish_barriers() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+DEVICE void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+#endif
+}
 DEVICE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 DEVICE void arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
@@ -181,14 +189,27 @@ DEVICE void arrive_at(u32 barrier, u32 rank) {
       "r"(rank)
       : "memory");
 }
+// Stores 16 bytes at the same place in a block of the cluster, and counts them at the same barrier there.
+DEVICE void send(u32 address, const Vector<u32, 4>& words, u32 barrier, u32 rank) {
+  asm volatile(
+      "{.reg .b32 to, signal;\nmapa.shared::cluster.u32 to, %0, %2;\nmapa.shared::cluster.u32 signal, %1, %2;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [signal];}" ::"r"(address),
+      "r"(barrier), "r"(rank), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
 // Arrives once this thread's copy_async calls so far have landed.
 DEVICE void arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
+#if __CUDA_ARCH__ >= 900
+#define POLL "try_wait"
+#else
+#define POLL "test_wait"
+#endif
 // Waits until the phase of this parity has ended.
 DEVICE void wait(u32 barrier, u32 parity) {
   asm volatile(
-      "{.reg .pred done;\nretry:\nmbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "{.reg .pred done;\nretry:\nmbarrier." POLL ".parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra retry;}" ::"r"(barrier),
       "r"(parity)
       : "memory");
@@ -309,6 +330,34 @@ DEVICE u32 to_bf16_pair(float low, float high) {
   return round(low) | round(high) << 16;
 #endif
 }
+
+// a·b + c in each half, as f16 or as bf16. Subnormals are kept.
+template <bool F16> DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  if constexpr (F16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+  } else {
+#if __CUDA_ARCH__ >= 800
+    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+#else
+    auto half = [](u32 pair, int i) { return bit_cast<float>(pair >> 16 * i << 16); };
+    c = to_bf16_pair(fmaf(half(a, 0), half(b, 0), half(c, 0)), fmaf(half(a, 1), half(b, 1), half(c, 1)));
+#endif
+  }
+  return c;
+}
+// One half of a pair, twice. The instruction that takes it does this for nothing.
+DEVICE u32 both(u32 pair, int half) {
+  if (half) asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %0;\nmov.b32 %0, {h, h};}" : "+r"(pair));
+  else asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %0;\nmov.b32 %0, {l, l};}" : "+r"(pair));
+  return pair;
+}
+// (value & mask) | others, in one instruction even where both are constants.
+DEVICE u32 mask_or(u32 value, u32 mask, u32 others) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(others));
+  return value;
+}
+// Two bytes, each in a half of its own.
+DEVICE u32 spread_bytes(u16 pair) { return __byte_perm(pair, 0, 0x4140); }
 
 // Both are within two units in the last place, and flush subnormal results to zero.
 DEVICE float fast_exp2(float x) {

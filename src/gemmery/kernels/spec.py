@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features, Situation, TileCost
@@ -16,9 +16,10 @@ from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCop
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.order import DEFAULT_BAND
 from gemmery.kernels.source import Definitions, Provided
-from gemmery.kernels.target import Target
+from gemmery.kernels.target import HOPPER, Target
 from gemmery.problem.arithmetic import ceil_div, round_up
-from gemmery.problem.problem import SCALE_BLOCK, Problem
+from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Problem
+from gemmery.problem.view import WIDEST_ACCESS
 
 REGISTER_FILE = 65536
 MAX_REGISTERS = 255
@@ -34,6 +35,16 @@ class Parts:
     scheduler: Scheduler
     epilogue: Epilogue
     target: Target
+
+
+class Exchange(NamedTuple):
+    """What the blocks of a cluster that splits K send each other."""
+
+    teams: int
+    """Of warps that the store needs together."""
+    team_bytes: int
+    landing_room: int
+    """How much of a block's shared memory, from its start, they may overwrite."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +73,10 @@ class KernelSpec(Parts, ABC):
             )
         if self.operands.promoted and SCALE_BLOCK % self.tile[2]:
             yield f"accumulators are promoted every K step, so the tile's K must divide {SCALE_BLOCK}"
+        if self.scheduler.splits_in_cluster and self.target.arch < HOPPER:
+            yield f"clusters need sm_90, not {self.target.name}"
+        if self.scheduler.splits_in_cluster and self.shared_bytes + WIDEST_ACCESS > self.target.shared_bytes:
+            yield "its stages leave no room for the barrier of a cluster that splits K"
 
     # ---- Resources
 
@@ -101,6 +116,10 @@ class KernelSpec(Parts, ABC):
     def store(self) -> Store:
         """The one that suits the layout of its accumulators."""
 
+    @property
+    @abstractmethod
+    def exchange(self) -> Exchange: ...
+
     @abstractmethod
     def shared_tile(self, side: int) -> SharedTile:
         """Of A (0) or of the Bs (1)."""
@@ -131,9 +150,20 @@ class KernelSpec(Parts, ABC):
         """Whether a block gains from staying for many work items."""
         return False
 
+    @property
+    def prefetch_bytes(self) -> int:
+        """What a block may ask for of B between its start and the previous kernel's end."""
+        return 0
+
     def prefetch(self, rows: int, wanted: int | None) -> int | None:
-        """The Config's field, for a product of so many rows. None where it does not apply."""
-        return None
+        """The Config's field, for a product of so many rows. None where it does not apply.
+
+        It pays where each tile of B has few readers. Where it has many, their requests only delay the real ones.
+        """
+        if not (self.prefetch_bytes and self.scheduler.knows_first_tile):
+            return None
+        few_readers = rows <= self.cluster_tile[0]
+        return few_readers * (self.prefetch_bytes // self.tile_bytes[1]) if wanted is None else min(wanted, MAX_EXTENT)
 
     @property
     def cluster_size(self) -> int:
@@ -157,9 +187,7 @@ class KernelSpec(Parts, ABC):
 
     @property
     def resident_clusters(self) -> int:
-        """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
-        size, sms = self.cluster_size, self.target.sms
-        return max(1, (sms if size <= 2 else sms * 10 // 11) * self.resident_blocks // size)
+        return max(1, self.target.sms_for(self.cluster_size) * self.resident_blocks // self.cluster_size)
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """The clusters' tiles down and across one matrix."""
@@ -180,6 +208,7 @@ class KernelSpec(Parts, ABC):
             "stages": self.stages,
             "resident": self.resident_blocks,
             **self.store.features(),
+            **(self.exchange._asdict() if self.scheduler.splits_in_cluster else {}),
         }
 
     def cluster_features(self) -> dict[str, float]:
@@ -227,7 +256,7 @@ class KernelSpec(Parts, ABC):
         return self.tile[2] if self.scheduler.cuts_k and self.operands.block_scaled else 1
 
     def map_fields(self) -> dict[str, Any]:
-        """Its tensor maps, as fields of `Params`."""
+        """Its own fields of `Params`, such as tensor maps."""
         return {}
 
     def map_values(self, problem: Problem) -> dict[str, Any]:

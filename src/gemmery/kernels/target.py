@@ -59,9 +59,17 @@ class Target:
         return f"sm_{self.arch}{'a' * (self.arch == HOPPER)}"
 
     @property
+    def has_wgmma(self) -> bool:
+        return self.arch == HOPPER
+
+    @property
     def _reserved_bytes(self) -> int:
         """The system's share of each block's shared memory."""
         return KIB if self.arch >= 80 else 0
+
+    def sms_for(self, cluster: int) -> int:
+        """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
+        return self.sms if cluster <= 2 else max(1, self.sms * 10 // 11)
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
         return (self.shared_bytes + self._reserved_bytes) // (shared_bytes + self._reserved_bytes)

@@ -1,6 +1,6 @@
 """Which views TMA can load and store, and the tensor maps that describe them."""
 
-from gemmery.kernels.operands.shared_tile import SharedTile
+from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile
 from gemmery.kernels.schema import Address, Struct, TensorMap
 from gemmery.problem.view import WIDEST_ACCESS, View
 
@@ -26,14 +26,14 @@ def can_store(view: View) -> bool:
 
 
 def tensor_map(view: View, inner: int, box: tuple[int, int], rounds_to_tf32: bool = False) -> TensorMap:
-    """`box` is (along, across) the inner axis. Its lines are swizzled at their own width."""
+    """`box` is (along, across) the inner axis. Its lines are swizzled at their own width, unless they are long."""
     buffer, dtype, (*of_batch, rows, columns), strides, _, offset = view
     along, across = (columns, rows) if inner == -1 else (rows, columns)
     extents, steps, line_bytes = [along], [], box[0] * dtype.size
     for extent, stride in zip((across, *of_batch), (strides[-3 - inner], *strides[:-2]), strict=True):
         extents.append(extent if stride else 1)
         steps.append(stride * dtype.size or WIDEST_ACCESS)
-    whole_box, swizzle = box + (1,) * len(of_batch), line_bytes if line_bytes > WIDEST_ACCESS else 0
+    whole_box, swizzle = box + (1,) * len(of_batch), line_bytes if WIDEST_ACCESS < line_bytes <= BANK_ROW else 0
     fields = _new(Address, (buffer, offset)), dtype, tuple(extents), tuple(steps), whole_box, swizzle, rounds_to_tf32
     return _new(TensorMap, fields)
 

@@ -1,7 +1,7 @@
 // The work item: all that a scheduler tells a mainloop and an epilogue.
 //
-// A scheduler is a struct with `Scheduler(const Params&)` and `bool next(Work&)`. Whole warps call
-// it, and every warp of a block gets the same items in the same order.
+// A scheduler is a struct with `TileScheduler(const Params&)` and `bool next(Work&)`. Whole warps call it, and every warp
+// of a block gets the same items in the same order. Mainloops know it as `Scheduler`, which may wrap it.
 
 #include <Params>
 #include <Scheduling>

@@ -16,7 +16,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from gemmery.problem.arithmetic import ceil_div, round_up
-from gemmery.problem.dtypes import DType
+from gemmery.problem.dtypes import I64, DType
 from gemmery.problem.view import View
 
 BAND_ROWS, BLOCK_K = 16, 64
@@ -70,3 +70,10 @@ class Coded(NamedTuple):
     """int32 or int64, (*batch, 1, the weight's columns): the true place of each stored column. It is a permutation."""
     shares_order: bool = False
     """Whether all the Bs have one array as their order."""
+
+    def codes(self, view: View) -> View:
+        """The codes of an operand with this view, as a matrix of int64: a band has one for each padded column."""
+        *batch, rows, columns = view.transposed.shape if self.transposed else view.shape
+        shape = *batch, ceil_div(rows, BAND_ROWS), round_up(columns, BLOCK_K)
+        strides = tuple([stride // I64.size for stride in (*view.strides[:-2], self.pitch, I64.size)])
+        return View(view.buffer, I64, shape, strides, view.misalignment, view.offset)

@@ -41,6 +41,11 @@ class Operand(NamedTuple):
     """The view then has the index's length along that axis, and the stride of what it picks from."""
     coded: Coded | None = None
 
+    @property
+    def stored(self) -> View:
+        """The matrix that lies in memory."""
+        return self.coded.codes(self.view) if self.coded else self.view
+
     def map_views(self, change: Callable[[View], View]) -> Operand:
         coded = self.coded
         if coded and coded.order:
@@ -100,6 +105,13 @@ class Problem:
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.a, *self.bs
+
+    @property
+    def has_one_order(self) -> bool:
+        """Whether A's columns can be put in the stored order of all its act-order weights at once."""
+        coded = self.bs[0].coded
+        shared = coded and coded.order and coded.shares_order and not any(coded.order.strides[:-1])
+        return bool(shared) and not self.a.gather
 
     @property
     def is_empty(self) -> bool:

@@ -17,7 +17,7 @@ from gemmery.kernels.mainloops.base import THRESHOLDS, Mainloop
 from gemmery.kernels.mainloops.registry import mainloops_for
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.cut import parts_of
-from gemmery.kernels.schedulers.registry import schedulers_of
+from gemmery.kernels.schedulers.registry import cluster_scheduler_of, schedulers_of
 from gemmery.kernels.spec import Parts
 from gemmery.kernels.target import Target
 from gemmery.problem.problem import Problem
@@ -84,7 +84,12 @@ def _likeness(problem: Problem) -> tuple[Any, ...]:
     layouts = [(view.dtype, view.strides, view.misalignment, view.offset) for view in views]
     lines = [math.gcd(view.shape[at], WIDEST_ACCESS) for view in views for at in (-2, -1) if view.strides[at] == 1]
     operands = [
-        (x.function, x.grain, x.gather and (x.gather.along_k, x.gather.indices.dtype, x.gather.indices.strides))
+        (
+            x.function,
+            x.grain,
+            x.coded,
+            x.gather and (x.gather.along_k, x.gather.indices.dtype, x.gather.indices.strides),
+        )
         for x in problem.operands
     ]
     options = problem.product, problem.program, problem.numbers, problem.precision, problem.batch_invariant
@@ -130,7 +135,7 @@ def _with_mainloop(
 ) -> list[Approach] | str:
     if isinstance(steps := mainloop.refusal(target) or rewrite(problem, mainloop), str):
         return steps
-    first, *others = _schedulers(problem, config)
+    first, *others = _schedulers(problem, config, mainloop, target)
     operands, epilogue = steps.operands, Epilogue.of(problem, sink_of(problem.product), first.has_tensor_maps)
     if problem.product.is_group and not (operands.is_aligned and epilogue.is_aligned):
         # A group needs a kernel for each class of its members, so they count as wholly aligned or not at all.
@@ -154,10 +159,14 @@ def _with_mainloop(
     return [Approach(steps, config, Outline(each, placement, parts_of_k, swapped)) for each in (needed, *usable)]
 
 
-def _schedulers(problem: Problem, config: Config) -> list[Scheduler]:
+def _schedulers(problem: Problem, config: Config, mainloop: Mainloop, target: Target) -> list[Scheduler]:
+    if config.combiner == "cluster":
+        return [cluster_scheduler_of(problem.product)]
     schedulers = schedulers_of(problem.product)
     if config.split_k or problem.batch_invariant:
         return [each for each in schedulers if each.leaves_partials == (config.split_k not in (None, 1))]
+    if mainloop.splits_in_clusters(target) and not config.combiner:
+        schedulers.append(cluster_scheduler_of(problem.product))
     return schedulers
 
 
@@ -169,9 +178,12 @@ def check_options(problem: Problem, config: Config) -> None:
     )
     if (config.scheduler, config.sort_by_k) != (None, None) and "scheduler" not in obeyed:
         raise ConfigError("scheduler and sort_by_k are for grouped_matmul only")
-    for name, given in (("prefetch", config.prefetch), ("split_k", splits)):
-        if given and name not in obeyed:
-            raise ConfigError(f"{name} is for matmul only")
+    if config.prefetch and "prefetch" not in obeyed:
+        raise ConfigError("prefetch is for matmul only")
+    if splits and "split_k" not in obeyed and config.combiner != "cluster":
+        raise ConfigError('split_k is for matmul only, unless it has combiner="cluster"')
+    if problem.batch_invariant and config.combiner == "cluster" and not splits:
+        raise ConfigError('a batch-invariant combiner="cluster" needs a fixed split_k: give that as well')
     if problem.batch_invariant and config.split_k == "stream":
         raise ConfigError('split_k="stream" cuts K by the number of tiles, so it cannot be batch invariant')
     if problem.batch_invariant and splits and not config.tile:

@@ -60,6 +60,7 @@ class Choice:
     def _own_config(self) -> Config:
         spec, asked = self.spec, self.approach.asked
         settled = spec.scheduler.settle(spec, self.group.columns if self.group else None, asked)
+        settled |= {"combiner": "cluster"} if spec.scheduler.splits_in_cluster else {}
         prefetch = spec.prefetch(self.problem.m, asked.prefetch)
         return _config(
             spec, band=asked.band or spec.band_for(self.problem.m), prefetch=prefetch, split_k=self.split_k, **settled
@@ -108,6 +109,8 @@ def choose(among: Approaches, group: Shared | None = None) -> Choice:
             return _choice(among, None, among.found[pick.approach], pick.kernel, pick.parts_of_k, pick.cycles)
     if found := next(_ranked(among, group), None):
         return found
+    if first.asked.combiner == "cluster":
+        raise ConfigError(f"the parts of {first.asked} do not fit in shared memory: use a smaller tile, or fewer parts")
     if first.asked.split_k not in (None, 1):
         raise ConfigError(f"split_k={first.asked.split_k!r} can share out {MAX_EXTENT:,} K steps at most")
     raise ShapeError(f"this product has more than {MAX_EXTENT:,} tiles, which is the limit: compute it in parts")

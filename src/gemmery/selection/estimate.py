@@ -55,6 +55,7 @@ def estimate(
     spec: KernelSpec, kernels: Features, shape: Shape, cut: Cut, placement: Placement, constants: Constants
 ) -> Estimate:
     """`spec` is any one of the kernels, which all have its mainloop and its parts."""
+    shape = spec.scheduler.seen_by_blocks(kernels, shape, cut)
     own, (down, across) = constants.call, spec.scheduler.estimated_grid(kernels, shape)
     tiles, lanes = down * across * shape.copies, np.ceil(kernels.clusters / kernels.resident)
     items, blocks = total(tiles) + cut.spans - cut.tiles, kernels.cluster_m * kernels.cluster_n
@@ -124,7 +125,7 @@ def table_of(outline: Outline, shape: Shape, indices: Sequence[int] | None = Non
     down, across = spec.scheduler.estimated_grid(kernels, shape)
     tiles, steps = total(down * across * shape.copies), np.ceil(shape.k[..., :1] / kernels.k)
     parts, allowed = spec.scheduler.cuts(kernels, tiles, steps, outline.parts_of_k)
-    cut = Cut.of(tiles, steps, kernels.clusters, parts)
+    cut = spec.scheduler.cut(tiles, steps, kernels.clusters, parts)
     allowed = allowed & (tiles <= MAX_EXTENT) & (cut.tiles * steps <= MAX_EXTENT)
     found = estimate(spec, kernels, shape, cut, outline.placement, fitted())
     return Table(np.where(allowed[..., 0], found.cycles, np.inf), parts[..., 0], cut, found)

@@ -135,6 +135,11 @@ struct Window {
   DEVICE void apply_and_store(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators) const {
     ArgumentRuns<N> arguments;
     load_arguments(arguments, row, column);
+    offer<N>(sink, row, column, accumulators, arguments);
+  }
+
+  template <int N, class Sink> DEVICE void offer(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators,
+                                                 const ArgumentRuns<N>& arguments) const {
     const ResultRuns<N> results = apply<N>(accumulators, arguments);
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;

@@ -32,6 +32,8 @@ class Mainloop(ABC):
     """Whether its tiles differ so much along M and N that exchanging A and B is worth an estimate."""
     rivals_packing: ClassVar[bool] = False
     """Whether it is worth an estimate where it can read in place what a preferred mainloop must pack."""
+    decodes: ClassVar[bool] = False
+    """Whether it reads 4-bit weights as they lie."""
 
     @abstractmethod
     def rank(self, problem: Problem) -> int:
@@ -42,6 +44,10 @@ class Mainloop(ABC):
 
     def refusal(self, target: Target) -> str | None:
         return None
+
+    def splits_in_clusters(self, target: Target) -> bool:
+        """Whether that is worth an estimate where the caller has not asked for it."""
+        return False
 
     @abstractmethod
     def elements(self, problem: Problem) -> tuple[DType, DType] | str:

@@ -2,12 +2,13 @@
 
 from gemmery.kernels.config import MAINLOOP_NAMES, Config
 from gemmery.kernels.mainloops.base import Mainloop
+from gemmery.kernels.mainloops.mixed.mainloop import Mixed
 from gemmery.kernels.mainloops.multistage.mma import Mma
 from gemmery.kernels.mainloops.multistage.simt import Simt
 from gemmery.kernels.mainloops.wgmma.mainloop import Wgmma
 from gemmery.problem.problem import Problem
 
-MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (Wgmma(), Mma(), Simt())}
+MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (Wgmma(), Mma(), Simt(), Mixed())}
 MAINLOOP_NAMES += MAINLOOPS
 REFERENCE = Config(mainloop=Simt.name)
 """It shares no multiply instruction with the others, so the tuner checks them against it."""

@@ -46,6 +46,13 @@ template <class Operand, int PARTS, int SHARERS> struct Fetcher {
     }
   }
 
+  // Brings the first `count` steps as far as the L2 cache.
+  DEVICE void prefetch(const Steps& steps, int count) const {
+#pragma unroll 1
+    for (int step = 0; step < count; ++step)
+      each_box(steps.begin(step), [](const TensorMap& map, const auto& at, u32) { ptx::prefetch_box(map, at); });
+  }
+
   // Arrives at the barrier too.
   DEVICE void fetch(u32 stage, u32 barrier, int k) const {
     ptx::arrive_expecting(barrier, bytes);

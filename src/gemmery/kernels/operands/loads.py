@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from gemmery.expr.program import Program
 from gemmery.kernels.source import Definitions
+from gemmery.problem.coding import BAND_ROWS, Coding
 from gemmery.problem.dtypes import F32, DType, accumulator_type
 from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS
@@ -15,7 +16,7 @@ from gemmery.problem.view import WIDEST_ACCESS
 
 @dataclass(frozen=True)
 class Load:
-    """How A, or every B, is read: plain, gathered, with block scales, or through a `gm.Mapped` function."""
+    """How A, or every B, is read: plain, gathered, with block scales, coded, or through a `gm.Mapped` function."""
 
     source: DType
     element: DType
@@ -32,11 +33,22 @@ class Load:
     """The type of its index, if it is gathered."""
     index_is_packed: bool = False
     gathers_k: bool = False
+    coding: Coding | None = None
+    """Of 4-bit weights, with a `group` that divides theirs, so that one kernel serves many."""
+
+    @property
+    def size(self) -> float:
+        """The bytes of an element in memory."""
+        return 0.5 + self.coding.record_bytes / BAND_ROWS / self.coding.group if self.coding else self.source.size
 
     @staticmethod
     def of(operands: Sequence[Operand], element: DType, cuts: tuple[int, int] = (0, 0)) -> Load:
         """Groups may begin and end at any multiple of `cuts`, along the rows and along K. 0 means nowhere."""
         first, gather = operands[0], operands[0].gather
+        if first.coded:
+            coding, words = first.coded.coding, first.stored
+            coding = coding._replace(group=math.gcd(coding.group, words.shape[-1], SCALE_BLOCK))
+            return Load(words.dtype, words.dtype, True, True, words.vector(-1), coding=coding)
         inner = first.view.inner_axis
         vector = math.gcd(*(operand.view.vector(inner) for operand in operands), first.view.shape[inner], cuts[inner])
         contiguous = all(operand.view.is_contiguous(inner) for operand in operands)
@@ -86,6 +98,10 @@ class Operands:
         return bool(self.a.grain or self.b.grain)
 
     @property
+    def has_side_arrays(self) -> bool:
+        return self.block_scaled or self.b.coding is not None
+
+    @property
     def gathered_sides(self) -> list[int]:
         return [side for side in (0, 1) if self[side].index]
 
@@ -103,7 +119,7 @@ class Operands:
     def features(self) -> dict[str, float]:
         return {
             "a_size": self.a.source.size,
-            "b_size": self.b.source.size * self.bs,
+            "b_size": self.b.size * self.bs,
             "accumulator_size": self.accumulator.size * self.bs,
             "gathers_k": self.a.gathers_k or self.b.gathers_k,
             "promoted": self.promoted,
@@ -117,5 +133,6 @@ class Operands:
             "TF32": self.tf32,
             "PROMOTED": self.promoted,
             "BLOCK_SCALED": self.block_scaled,
+            "SIDE_ARRAYS": self.has_side_arrays,
             "SCALE_BLOCK": SCALE_BLOCK,
         }

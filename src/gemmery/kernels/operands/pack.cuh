@@ -1,5 +1,5 @@
 // The packing kernel. It rewrites a matrix that a mainloop cannot take as it lies: any strides and
-// alignment in; aligned lines out, along either axis, converted and mapped. Packing is quadratic
+// alignment in; aligned lines out, along either axis, gathered, converted and mapped. Packing is quadratic
 // and the product cubic. A block moves one tile, through shared memory.
 //
 // The source is `problem.a`, of m by k elements. The target is `problem.b[0]`, of m by n, padded with zeros.
@@ -14,11 +14,11 @@ KERNEL(Params) {
   using Run = Vector<A::Element, Writer::VECTOR>;
   constexpr u32 ACROSS = (A::K_MAJOR ? Tile::K : Tile::M) / Writer::VECTOR;
   const Problem& problem = params.problem;
-  const Work work = batched_tile(&problem, params.grid, ptx::block());
-  const int k = work.n;
+  Work work = batched_tile(&problem, params.grid, ptx::block());
+  const int k = work.k_begin = work.n;
   ptx::await_previous_kernel();
 
-  Copier<A, Block::THREADS>(problem.a, work.batch, work.m, problem.m)
+  Copier<A, Block::THREADS>(work, 0, work.m, problem.m)
       .copy(params.numbers, ptx::shared_base(), 0, k, min_of(problem.k - k, Tile::K));
   ptx::commit_copies();
   ptx::wait_copies<0>();

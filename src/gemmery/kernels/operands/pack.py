@@ -11,7 +11,7 @@ from gemmery.kernels.launch import Launch
 from gemmery.kernels.operands.copy import operand_struct
 from gemmery.kernels.operands.loads import Load
 from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
-from gemmery.kernels.parameters import grid_struct, grid_values, matrix_values, problem_struct
+from gemmery.kernels.parameters import gather_values, grid_struct, grid_values, matrix_values, problem_struct
 from gemmery.kernels.schedulers.rectangular import helper_definitions
 from gemmery.kernels.schema import Struct
 from gemmery.kernels.source import Source, define_struct, include
@@ -68,6 +68,9 @@ class Pack:
         """The bytes that it reads and writes for each element of the target."""
         return self.source.view.dtype.size // self.writer.planes + self.target.dtype.size
 
+    def launch(self, problem: Problem, arch: int) -> Launch:
+        return _launch(self, problem, arch)
+
 
 def _tile(load: Load, k_major: bool) -> SharedTile:
     if load.k_major != k_major:
@@ -91,7 +94,7 @@ def _source(
     }
     params = Struct(
         "Params",
-        problem=problem_struct(batch_rank, 1, 0),
+        problem=problem_struct(batch_rank, 1, 0, load.index is not None),
         grid=grid_struct(batch_rank),
         plane_stride="i64",
         numbers=(number.cuda, numbers),
@@ -99,7 +102,7 @@ def _source(
     return Source.assemble("gemmery_pack", "operands/pack.cuh", params, provided)
 
 
-def pack_launch(pack: Pack, problem: Problem, arch: int) -> Launch:
+def _launch(pack: Pack, problem: Problem, arch: int) -> Launch:
     source_view, target = pack.source.view, pack.target
     load = replace(Load.of([pack.source], pack.writer.reads), grain=0, scale=F32)
     tile = _tile(load, target.inner_axis == -1)
@@ -109,8 +112,10 @@ def pack_launch(pack: Pack, problem: Problem, arch: int) -> Launch:
     # The planes' padding along K must be written too, as zeros.
     width = target.shape[-1] // pack.writer.planes
     grid = grid_values(ceil_div(rows, tile.extent), ceil_div(width, tile.depth), 1, batch)
+    gathers = {"gathers": [gather_values(pack.source.gather)]} if pack.source.gather else {}
+    arrays = {"a": matrix_values(source_view), "b": [matrix_values(target)], **gathers}
     values = {
-        "problem": {"a": matrix_values(source_view), "b": [matrix_values(target)], "m": rows, "n": width, "k": k},
+        "problem": {**arrays, "m": rows, "n": width, "k": k},
         "grid": grid,
         "plane_stride": width * target.strides[-1] * target.dtype.size,
     }

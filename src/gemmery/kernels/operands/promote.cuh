@@ -59,6 +59,12 @@ template <class Operand> DEVICE u64 scale_address(const Work& work, int which, i
   return block + u32(min_of(mn, mn_end - 1)) / Operand::SCALE_GRAIN * scales.row_stride;
 }
 
+// To shared memory, as a float. cp.async moves four bytes at least, so narrower scales go through a register.
+template <class Scale> DEVICE void copy_scale(u32 to, u64 from) {
+  if constexpr (sizeof(Scale) == 4) ptx::copy_async<4>(to, from, true);
+  else ptx::store_shared(to, convert<float>(ptx::load_global<Scale>(from)));
+}
+
 // For the mma and simt mainloops. Reads each step's scales one step ahead, so that their latency is hidden.
 template <class Accumulators> struct ScaleReader {
   const Work& work;

@@ -46,6 +46,10 @@ class Work(NamedTuple):
     waves: int | None = None
     """How many waves of blocks should share the items. None gives each item a block, which the hardware balances."""
     then: Launch | None = None
+    parts: int = 1
+    """How many blocks, as one cluster, share each item's K."""
+    shared_bytes: int = 0
+    """What it needs of a block's shared memory, if that may be more than the kernel's."""
 
 
 @dataclass(frozen=True)
@@ -72,12 +76,17 @@ class Scheduler(ABC):
     """Whether it finds that tile without reading memory, and so before the previous kernel ends."""
     leaves_partials: ClassVar[bool] = False
     """Whether it splits tiles along K, for a reduction that follows."""
+    splits_in_cluster: ClassVar[bool] = False
+    """Whether a cluster takes one item, whose K its blocks share."""
+    wrapper: ClassVar[str] = "schedulers/alone.cuh"
+    """The header that makes `Scheduler` and `combine` of its own."""
 
     def constants(self) -> Definitions:
         return {
             "CUTS_ROWS": self.cuts_rows,
             "KNOWS_FIRST_TILE": self.knows_first_tile,
             "LEAVES_PARTIALS": self.leaves_partials,
+            "SPLITS_IN_CLUSTER": self.splits_in_cluster,
         }
 
     def estimated_grid(self, kernels: Features, shape: Shape) -> tuple[Any, Any]:
@@ -86,6 +95,13 @@ class Scheduler(ABC):
     def cuts(self, kernels: Features, tiles: Any, steps: Any, wanted: int | None) -> tuple[Any, Any]:
         """The counts of parts of K that are worth estimating, along the second axis, and which are allowed."""
         return np.ones_like(tiles), True
+
+    def cut(self, tiles: Any, steps: Any, clusters: Any, parts: Any) -> Cut:
+        return Cut.of(tiles, steps, clusters, parts)
+
+    def seen_by_blocks(self, kernels: Features, shape: Shape, cut: Cut) -> Shape:
+        """The products that its work items amount to, but for any that `cut` splits."""
+        return shape
 
     def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
         """What it adds to a call."""

@@ -2,11 +2,11 @@
 
 #include "schedulers/order.cuh"
 
-struct Scheduler {
+struct TileScheduler {
   const Params& params;
   u32 tile = cluster();
 
-  DEVICE Scheduler(const Params& params) : params(params) {}
+  DEVICE TileScheduler(const Params& params) : params(params) {}
 
   DEVICE bool next(Work& work) {
     if (tile >= params.grid.tiles) return false;

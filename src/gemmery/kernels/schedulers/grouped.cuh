@@ -6,12 +6,12 @@
 #include "schedulers/order.cuh"
 #include "schedulers/search.cuh"
 
-struct Scheduler {
+struct TileScheduler {
   const Params& params;
   u32 wave = 0;
   GroupSearch search;
 
-  DEVICE Scheduler(const Params& params) : params(params) {}
+  DEVICE TileScheduler(const Params& params) : params(params) {}
 
   DEVICE const Problem* member(int index) const {
     return ptx::global_pointer<Problem>(params.group.problems + index * sizeof(Problem));

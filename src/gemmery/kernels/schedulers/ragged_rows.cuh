@@ -8,14 +8,14 @@
 #include "schedulers/order.cuh"
 #include "schedulers/search.cuh"
 
-struct Scheduler {
+struct TileScheduler {
   const Params& params;
   const bool valid = in_order(params.ends, params.problem.m);
   const int groups = valid ? params.ends.count : 0;
   u32 tile = cluster();
   GroupSearch search;
 
-  DEVICE Scheduler(const Params& params) : params(params) {}
+  DEVICE TileScheduler(const Params& params) : params(params) {}
 
   DEVICE int end(int group) const { return group < groups ? int(end_of(params.ends, group)) : params.problem.m; }
 

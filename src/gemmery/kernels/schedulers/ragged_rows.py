@@ -35,5 +35,5 @@ class RaggedRows(Scheduler):
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         problem, as_one = assignment.problem, batch_work(spec, assignment, (1,))
-        items = as_one.items + problem.matrices * spec.tiles(1, problem.n)
+        items = as_one.items + min(problem.matrices, problem.m - 1) * spec.tiles(1, problem.n)
         return Work(as_one.values | {"ends": ends_values(problem)}, items, SEARCHING_WAVES)

@@ -38,5 +38,5 @@ def helper_definitions(
     return {"Tiling": include((tiling or Tiling()).header)} | structs(
         Block={"THREADS": threads, "RESIDENT": resident},
         Tile=tile_constants(tile, (1, 1)),
-        Scheduling={"BATCH_RANK": batch_rank, "K_ALIGNMENT": 1},
+        Scheduling={"BATCH_RANK": batch_rank, "K_ALIGNMENT": 1, "SPLITS_IN_CLUSTER": False},
     )

@@ -16,3 +16,9 @@ TILINGS = {"rectangular": Tiling(), "triangular": Triangular()}
 
 def schedulers_of(product: Product) -> list[Scheduler]:
     return [SCHEDULERS[name](TILINGS[product.tiling]) for name in product.schedulers]
+
+
+def cluster_scheduler_of(product: Product) -> Scheduler:
+    from gemmery.kernels.schedulers.in_cluster import in_cluster  # Most programs never need it.
+
+    return in_cluster(SCHEDULERS[product.schedulers[0]])(TILINGS[product.tiling])

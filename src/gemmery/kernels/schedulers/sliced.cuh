@@ -4,12 +4,12 @@
 #include "schedulers/ends.cuh"
 #include "schedulers/order.cuh"
 
-struct Scheduler {
+struct TileScheduler {
   const Params& params;
   const bool valid = !params.ends.address || in_order(params.ends, params.length);
   u32 tile = cluster();
 
-  DEVICE Scheduler(const Params& params) : params(params) {}
+  DEVICE TileScheduler(const Params& params) : params(params) {}
 
   DEVICE int end(int slice) const {
     if (params.ends.address) return valid ? int(end_of(params.ends, slice)) : 0;

@@ -4,11 +4,11 @@
 #include "schedulers/order.cuh"
 #include "schedulers/spans.cuh"
 
-struct Scheduler {
+struct TileScheduler {
   const Params& params;
   u32 item = cluster(), span = 0, step = 0, end = 0;
 
-  DEVICE Scheduler(const Params& params) : params(params) {}
+  DEVICE TileScheduler(const Params& params) : params(params) {}
 
   DEVICE bool next(Work& work) {
     const Split& split = params.split;

@@ -10,10 +10,9 @@ import numpy as np
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features
 from gemmery.kernels.layouts import register_type
-from gemmery.kernels.mainloops.assembly import bindings, register_list
 from gemmery.kernels.mainloops.base import REUSE_THAT_REPAYS, legal, tensor_core_elements
-from gemmery.kernels.mainloops.multistage.instructions import MMA_INSTRUCTIONS
 from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
+from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS
 from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
 from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.problem.dtypes import HALVES, DType
@@ -51,17 +50,7 @@ class MmaSpec(MultistageSpec):
         return issue, own.shared * kernels.fragment_bytes
 
     def macros(self) -> dict[str, str]:
-        instruction, operand = self.instruction, self.register_type()
-        d = instruction.c.registers(instruction.accumulator)
-        a, b = (self.fragment(side).registers(instruction.operand) for side in (0, 1))
-        lists = register_list(0, d), register_list(d, a), register_list(d + a, b), register_list(0, d)
-        return {
-            "MMA_NAME": f'"{instruction.name}"',
-            "MMA_OPERANDS": f'"{", ".join(lists)}"',
-            "MMA_OUTPUTS": bindings("d", d, register_type(instruction.accumulator, False), "+"),
-            "MMA_INPUTS": f"{bindings('a', a, operand)}, {bindings('b', b, operand)}",
-            "MMA_ACCUMULATE": '""',
-        }
+        return self.instruction.macros()
 
 
 class Mma(Multistage):
@@ -92,8 +81,13 @@ class Mma(Multistage):
 
     def elements(self, problem: Problem) -> tuple[DType, DType] | str:
         a, b = problem.a.view, problem.bs[0].view
-        if a.dtype in HALVES and problem.reuse_of_b < REUSE_THAT_REPAYS and b.inner_axis == -1:
-            return a.dtype, b.dtype  # fp8 weights stay as they are until they reach registers.
+        if (
+            a.dtype in HALVES
+            and problem.reuse_of_b < REUSE_THAT_REPAYS
+            and b.inner_axis == -1
+            and not problem.bs[0].coded
+        ):
+            return a.dtype, b.dtype  # 8-bit weights stay as they are until they reach registers.
         return tensor_core_elements(problem)
 
     def candidates(self, parts: Parts, config: Config) -> Sequence[KernelSpec] | str:

@@ -9,8 +9,8 @@ from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features
 from gemmery.kernels.layouts import register_type
 from gemmery.kernels.mainloops.base import legal
-from gemmery.kernels.mainloops.multistage.instructions import SIMT_LANES, simt_instruction
 from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
+from gemmery.kernels.mainloops.warp_instructions import SIMT_LANES, simt_instruction
 from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
 from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.kernels.target import BLACKWELL

@@ -17,10 +17,10 @@ from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.epilogue.thread_map_store import ThreadMapStore
 from gemmery.kernels.layouts import Fragment, accumulator_struct
 from gemmery.kernels.mainloops.base import REUSE_THAT_REPAYS, Mainloop, is_changed
-from gemmery.kernels.mainloops.multistage.instructions import Instruction
+from gemmery.kernels.mainloops.warp_instructions import Instruction
 from gemmery.kernels.operands.shared_tile import BANK_ROW
 from gemmery.kernels.source import Definitions, Provided, include, structs
-from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, KernelSpec, Parts
+from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, Exchange, KernelSpec, Parts
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import Operand
@@ -80,8 +80,9 @@ class MultistageSpec(KernelSpec):
                 f"a warp's tile, {self.warp_tile}, needs {self.accumulator_registers} registers of accumulators in "
                 "each thread, which is more than a block can hold: use a smaller tile"
             )
-        if self.operands.promoted and self.instruction.accumulator is not self.operands.accumulator:
-            yield "promotion needs a float32 accumulator"
+        adds_parts = self.operands.promoted or self.scheduler.splits_in_cluster
+        if adds_parts and self.instruction.accumulator is not self.operands.accumulator:
+            yield "promotion, and a cluster that splits K, need a float32 accumulator"
         if isinstance(self._store, str):
             yield self._store
         yield from super()._faults()
@@ -181,6 +182,11 @@ class MultistageSpec(KernelSpec):
         return max(
             self.stages * self.stage_bytes, self.store.elements * self.operands.bs * self.operands.accumulator.size
         )
+
+    @property
+    def exchange(self) -> Exchange:
+        each = self.warp_tile[0] * self.warp_tile[1] * self.operands.bs // WARP * self.operands.accumulator.size
+        return Exchange(1, self.threads * round_up(each, WIDEST_ACCESS), self.target.shared_bytes - WIDEST_ACCESS)
 
     # ---- Cost
 

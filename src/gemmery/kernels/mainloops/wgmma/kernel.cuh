@@ -36,7 +36,8 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       ptx::sync_warp();
     }
     // The last tile of a group may leave a warpgroup nothing. The others then have the tensor cores to themselves.
-    if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && work.m + int(mainloop.group_row) >= work.m_end) {
+    if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && !Scheduling::SPLITS_IN_CLUSTER &&
+        work.m + int(mainloop.group_row) >= work.m_end) {
       more = next(following, true);
       mainloop.pass_over(work);
       continue;
@@ -49,6 +50,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       if (Pipeline::PINGPONG && lane() == 0) ptx::arrive(Ring::turn(group ^ 1));
       more = next(following, true);  // This hides behind the last wgmma.
     });
+    if (!combine<C::Element, Pipeline::TILE_WARPS, 4>(params, math_warp, accumulators)) break;
     store.run(params, work, accumulators, arguments);
   }
   store.finish();

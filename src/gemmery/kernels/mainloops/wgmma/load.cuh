@@ -27,10 +27,7 @@ DEVICE void prefetch_first_steps(const Params& params) {
   Work work;
   if (B::GATHERED || params.prefetch == 0 || !Scheduler(params).next(work) || !ptx::elect()) return;
   const Steps steps(work);
-  const auto b = fetcher_of_b(params, work);
-#pragma unroll 1
-  for (int step = 0; step < min_of(steps.count, params.prefetch); ++step)
-    b.each_box(steps.begin(step), [](const TensorMap& map, const auto& at, u32) { ptx::prefetch_box(map, at); });
+  fetcher_of_b(params, work).prefetch(steps, min_of(steps.count, params.prefetch));
 }
 
 DEVICE void clear_stage(const Ring& ring) {

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from gemmery.kernels import tma
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.mainloops.base import Mainloop, is_changed, legal, tensor_core_elements
-from gemmery.kernels.mainloops.wgmma.instructions import INSTRUCTIONS, ROWS
+from gemmery.kernels.mainloops.warpgroup_instructions import INSTRUCTIONS, ROWS
 from gemmery.kernels.mainloops.wgmma.spec import WgmmaSpec
 from gemmery.kernels.operands.shared_tile import BANK_ROW
 from gemmery.kernels.spec import KernelSpec, Parts
-from gemmery.kernels.target import HOPPER, Target
+from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import F64, FP8, DType
 from gemmery.problem.problem import Operand, Problem
 
@@ -55,7 +55,7 @@ class Wgmma(Mainloop):
         return instruction[0] == ROWS
 
     def refusal(self, target: Target) -> str | None:
-        return None if target.arch == HOPPER else f"it needs a Hopper GPU (sm_90), not {target.name}"
+        return None if target.has_wgmma else f"it needs a Hopper GPU (sm_90), not {target.name}"
 
     def elements(self, problem: Problem) -> tuple[DType, DType] | str:
         a, b = problem.a.view.dtype, problem.bs[0].view.dtype

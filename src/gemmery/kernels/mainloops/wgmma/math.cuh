@@ -2,8 +2,8 @@
 // whole width, straight from shared memory. Several Bs lie side by side, and act as one wider B.
 
 #include <C>
+#include "mainloops/descriptor.cuh"
 #include "mainloops/wgmma/scales.cuh"
-#include "operands/copy.cuh"
 
 struct Accumulators {
   static constexpr int COLUMNS_PER_SCALE = Pipeline::COLUMNS_PER_SCALE;
@@ -28,14 +28,6 @@ struct Mainloop {
       : group_row(math_warp % Pipeline::TILE_WARPS / 4 * Pipeline::M_BLOCKS * 64),
         warp_row(group_row + math_warp % 4 * 16) {}
 
-  // Bits 0-13 hold the address, 16-29 the distance between chunks, and 32-45 that between groups of
-  // 8 lines, all in units of 16 bytes. Bit 62 selects the 128-byte swizzle.
-  template <class Operand> DEVICE u64 describe(u32 mn, u32 k) const {
-    constexpr u32 CHUNK = Operand::K_MAJOR ? 1 : Operand::LINES * Operand::PITCH / 16;
-    const u32 start = (ring.tiles() + Operand::OFFSET + tile_offset<Operand>(mn, 0)) / 16 & 0x3fff | CHUNK << 16;
-    return u64(1) << 62 | u64(8 * Operand::PITCH / 16) << 32 | (start + tile_offset<Operand>(0, k) / 16);
-  }
-
   // wgmma cannot transpose tf32, so a column-major A goes through registers. A thread's four values are those at
   // (lane / 4, lane % 4), 8 rows further down, and 4 further along K. Odd lanes start with the latter, on other banks.
   using Fragments = Vector<Vector<u32, 4>, Tile::K / Pipeline::INSTRUCTION_K>[Pipeline::M_BLOCKS];
@@ -59,8 +51,8 @@ struct Mainloop {
 #pragma unroll
     for (int k = 0; k < Tile::K; k += Pipeline::INSTRUCTION_K) {
       if constexpr (Pipeline::A_IN_REGISTERS)
-        ptx::wgmma(accumulators, a[block][k / Pipeline::INSTRUCTION_K], describe<B>(0, k), accumulate || k > 0);
-      else ptx::wgmma(accumulators, describe<A>(group_row + block * 64, k), describe<B>(0, k), accumulate || k > 0);
+        ptx::wgmma(accumulators, a[block][k / Pipeline::INSTRUCTION_K], describe<B>(ring.tiles(), 0, k), accumulate || k > 0);
+      else ptx::wgmma(accumulators, describe<A>(ring.tiles(), group_row + block * 64, k), describe<B>(ring.tiles(), 0, k), accumulate || k > 0);
     }
   }
 

@@ -3,7 +3,7 @@
 //
 // A stage holds one scale for each row of the tile, then one for each SCALE_SPAN columns of each B.
 
-#include "mainloops/wgmma/ring.cuh"
+#include "mainloops/ring.cuh"
 #include "operands/promote.cuh"
 
 struct RingScales {
@@ -16,19 +16,13 @@ struct RingScales {
     return of_row(ring, Tile::M + p * OF_B + column / Pipeline::SCALE_SPAN);
   }
 
-  // cp.async moves four bytes at least, so narrower scales go through a register.
-  template <class Scale> static DEVICE void copy_one(u32 to, u64 from) {
-    if constexpr (sizeof(Scale) == 4) ptx::copy_async<4>(to, from, true);
-    else ptx::store_shared(to, convert<float>(ptx::load_global<Scale>(from)));
-  }
-
   static DEVICE void copy(const Ring& ring, const Work& work, int k) {
     const int copier = ptx::thread() % COPIERS;
     if constexpr (A::SCALE_GRAIN) {
 #pragma unroll
       for (int first = 0; first < Tile::M; first += COPIERS)
-        copy_one<A::Scale>(of_row(ring, first + copier),
-                           scale_address<A>(work, 0, work.m + first + copier, work.m_end, k));
+        copy_scale<A::Scale>(of_row(ring, first + copier),
+                             scale_address<A>(work, 0, work.m + first + copier, work.m_end, k));
     }
     if constexpr (B::SCALE_GRAIN) {
 #pragma unroll
@@ -36,8 +30,8 @@ struct RingScales {
         const int p = Operands::BS == 1 ? 0 : (first + copier) / OF_B,
                   column = (first + copier - p * OF_B) * Pipeline::SCALE_SPAN;
         if (first + copier < Operands::BS * OF_B)
-          copy_one<B::Scale>(of_column(ring, p, column),
-                             scale_address<B>(work, 1 + p, work.n + column, work.problem->n, k));
+          copy_scale<B::Scale>(of_column(ring, p, column),
+                               scale_address<B>(work, 1 + p, work.n + column, work.problem->n, k));
       }
     }
     if constexpr (sizeof(A::Scale) < 4 || sizeof(B::Scale) < 4) ptx::sync_warp();  // One lane then arrives for all.

@@ -8,22 +8,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gemmery.kernels.config import Config, Triple
+from gemmery.kernels.config import MAX_CLUSTER, Config, Triple
 from gemmery.kernels.cost import Constants, Features, Situation, TileCost
 from gemmery.kernels.epilogue import fragment_store
 from gemmery.kernels.epilogue.fragment_store import FragmentStore
 from gemmery.kernels.layouts import accumulator_struct
+from gemmery.kernels.mainloops.warpgroup_instructions import ACCUMULATORS, INSTRUCTIONS, MAX_WIDTH, ROWS, Instruction
 from gemmery.kernels.mainloops.wgmma import cost
-from gemmery.kernels.mainloops.wgmma.instructions import ACCUMULATORS, INSTRUCTIONS, MAX_WIDTH, ROWS, Instruction
 from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
 from gemmery.kernels.schema import TensorMap
 from gemmery.kernels.source import Definitions, Provided, structs
-from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, KernelSpec
+from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, Exchange, KernelSpec
 from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
-from gemmery.problem.problem import MAX_EXTENT, Problem
+from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
 
-MAX_CLUSTER = 8
 BARRIER_BYTES = 8 * (2 * MAX_STAGES + 2)
 FEW_STAGES = 4
 PLENTY_OF_STAGES = 6
@@ -31,8 +30,6 @@ ROOM_BYTES = 2048
 """The shared memory that the system takes for two blocks that need none."""
 WORKING_REGISTERS = 32
 """What a math thread needs beside its accumulators."""
-PREFETCH_BYTES = 48 << 10
-"""What memory delivers to a block between its start and the previous kernel's end."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +39,7 @@ class WgmmaSpec(KernelSpec):
     header = "mainloops/wgmma/kernel.cuh"
     is_persistent = True  # Its load warps run ahead into the next item.
     resident_blocks = 1
+    prefetch_bytes = 48 << 10  # What memory delivers in that time.
 
     def _faults(self) -> Iterator[str]:
         (m, n, k), operands = self.tile, self.operands
@@ -51,6 +49,8 @@ class WgmmaSpec(KernelSpec):
             yield "math warps come in one to three groups of 4, along the rows: (4,1,1), (8,1,1) or (12,1,1)"
         if self.pingpong and self.groups != 2:
             yield "pingpong needs two warpgroups: warps=(8,1,1)"
+        if self.pingpong and self.scheduler.splits_in_cluster:
+            yield "pingpong needs several tiles for each block, and a cluster that splits K takes one"
         if m % (rows := ROWS * self.tile_groups) or m > 256:
             yield f"the tile's M must be a multiple of {rows} with these warps, up to 256"
         if n % (step := self.instruction.wide_step if self.width > 24 else 8) or self.width > MAX_WIDTH:
@@ -71,6 +71,8 @@ class WgmmaSpec(KernelSpec):
     def _cluster_fault(self, cluster: tuple[int, int]) -> str | None:
         if cluster[0] * cluster[1] > MAX_CLUSTER:
             return f"a cluster has {MAX_CLUSTER} blocks at most"
+        if self.scheduler.splits_in_cluster and cluster != (1, 1):
+            return "a cluster either shares its loads or splits K"
         for tile, sharers in zip(self._shared_tiles, cluster[::-1], strict=True):
             if (lines := tile.extent if tile.k_major else tile.depth) % (8 * sharers):
                 return f"{sharers} blocks cannot each load a multiple of 8 of the {lines} lines that they share"
@@ -205,6 +207,12 @@ class WgmmaSpec(KernelSpec):
         return FragmentStore(self.epilogue, self.tile[:2], ROWS * self.m_blocks, offset, buffers, self.buffer_bytes)
 
     @property
+    def exchange(self) -> Exchange:
+        """Whole warpgroups, so that it holds for every sink."""
+        size = WARPGROUP * self.m_blocks * self.width // 2 * self.operands.accumulator.size
+        return Exchange(self.groups, size, self.store.offset)
+
+    @property
     def barriers_offset(self) -> int:
         return self.store.offset + self.warps[0] * self.store.buffers * self.buffer_bytes
 
@@ -278,6 +286,7 @@ class WgmmaSpec(KernelSpec):
 
     def provided(self) -> Provided:
         pipeline: Definitions = {
+            "WGMMA": True,
             "STAGES": self.stages,
             "STAGE_BYTES": self.stage_bytes,
             "INSTRUCTION_K": self.instruction.k,
@@ -312,13 +321,6 @@ class WgmmaSpec(KernelSpec):
         """A tensor map's inner coordinate must be aligned too."""
         along_k = self.scheduler.cuts_k and (self.operands.a.k_major or self.operands.b.k_major)
         return max(super().k_alignment, WIDEST_ACCESS // self.operands.a.element.size * along_k)
-
-    def prefetch(self, rows: int, wanted: int | None) -> int | None:
-        """It pays where each tile of B has few readers. Where it has many, their requests only delay the real ones."""
-        if not self.scheduler.knows_first_tile:
-            return None
-        few_readers = rows <= self.cluster_tile[0]
-        return few_readers * (PREFETCH_BYTES // self.tile_bytes[1]) if wanted is None else min(wanted, MAX_EXTENT)
 
     def map_fields(self) -> dict[str, Any]:
         outs = len(self.epilogue.outs)

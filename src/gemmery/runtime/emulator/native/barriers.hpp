@@ -33,13 +33,24 @@ class Barriers : public Memory {
 
  public:
   void barrier_init(u32 address, u32 count) override {
-    require_arch(90, "an mbarrier with a byte count");
+    require_arch(80, "an mbarrier");
     shared_in(current->rank, address, 8, 8);
     barriers[{current->rank, local(address)}] = {int(count), int(count), 0, 0, {}};
   }
 
   void arrive(u32 address, int rank, u32 expected_bytes) override {
+    if (expected_bytes || rank >= 0) require_arch(90, "an mbarrier with a byte count, or in another block");
     update(rank < 0 ? current->rank : rank, address, 1, expected_bytes);
+  }
+
+  void send(u32 address, const void* bytes, u32 barrier, u32 rank) override {
+    require_arch(90, "distributed shared memory");
+    barrier_in(rank, barrier);
+    memset(shared_in(rank, address, 16, 16), POISON, 16);
+    later([=, sent = std::string(static_cast<const char*>(bytes), 16)] {
+      memcpy(shared_in(rank, address, 16, 16), sent.data(), 16);
+      update(rank, barrier, 0, -16);
+    });
   }
 
   // As on the hardware, a thread that looks only after two phases have ended misses both.

@@ -5,7 +5,7 @@
 
 struct Machine {
   // Of the thread that is running.
-  unsigned thread = 0, block = 0, blocks = 0, rank = 0;
+  unsigned thread = 0, block = 0, blocks = 0, rank = 0, cluster_blocks = 1;
 
   static constexpr unsigned SHARED_BASE = 1024;  // The hardware keeps the first KiB, too.
   static constexpr unsigned RANK_SHIFT = 24;     // A shared address names its block of the cluster from this bit on.
@@ -21,11 +21,11 @@ struct Machine {
   // Each checks an access, and gives the host's pointer for it.
   virtual void* global(unsigned long long address, unsigned bytes, unsigned alignment, bool writing) = 0;
   virtual void* shared(unsigned address, unsigned bytes, unsigned alignment, bool writing) = 0;
-  virtual unsigned load_remote(unsigned address, unsigned rank) = 0;
   virtual void fence_async() = 0;
 
   virtual void barrier_init(unsigned barrier, unsigned count) = 0;
   virtual void arrive(unsigned barrier, int rank, unsigned expected_bytes) = 0;  // Rank -1 is this block.
+  virtual void send(unsigned address, const void* bytes, unsigned barrier, unsigned rank) = 0;
   virtual void wait(unsigned barrier, unsigned parity) = 0;
 
   virtual void copy_async(unsigned to, unsigned long long from, unsigned bytes, unsigned valid) = 0;

@@ -74,12 +74,5 @@ class Memory : public Threads {
     return place;
   }
 
-  u32 load_remote(u32 address, u32 rank) override {
-    require_arch(90, "distributed shared memory");
-    u32 word;
-    memcpy(&word, shared_in(rank, address, 4, 4), 4);
-    return word;
-  }
-
   void fence_async() override { ++memories[current->rank].fences; }
 };

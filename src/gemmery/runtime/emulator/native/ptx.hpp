@@ -15,6 +15,7 @@ namespace ptx {
 inline u32 thread() { return machine->thread; }
 inline u32 block() { return machine->block; }
 inline u32 blocks() { return machine->blocks; }
+inline u32 cluster_blocks() { return machine->cluster_blocks; }
 
 inline void sync_warp() { machine->sync_warp(); }
 inline void sync_block() { machine->sync_named(0, 0); }
@@ -54,7 +55,6 @@ template <class T> void store_global(u64 address, const T& value) {
 template <class T> void store_shared(u32 address, const T& value) {
   __builtin_memcpy(machine->shared(address, sizeof(T), alignof(T), true), &value, sizeof(T));
 }
-inline u32 load_remote(u32 address, u32 rank) { return machine->load_remote(address, rank); }
 // Fibers switch only inside the machine's waits, so nothing can come between the two accesses.
 inline u32 atomic_add(u64 address, u32 value) {
   const u32 before = load_global<u32>(address);
@@ -62,6 +62,7 @@ inline u32 atomic_add(u64 address, u32 value) {
   return before;
 }
 inline void prefetch(u64 address) { machine->global(address, 1, 1, false); }
+inline void prefetch_early(u64) {}
 
 template <int N, bool TRANSPOSE> Vector<u32, N> load_matrices(u32 row) {
   Vector<u32, N> registers;
@@ -83,6 +84,9 @@ inline void publish_barriers() {}
 inline void arrive(u32 barrier) { machine->arrive(barrier, -1, 0); }
 inline void arrive_expecting(u32 barrier, u32 bytes) { machine->arrive(barrier, -1, bytes); }
 inline void arrive_at(u32 barrier, u32 rank) { machine->arrive(barrier, rank, 0); }
+inline void send(u32 address, const Vector<u32, 4>& words, u32 barrier, u32 rank) {
+  machine->send(address, words.at, barrier, rank);
+}
 inline void arrive_after_copies(u32 barrier) { machine->arrive_after_copies(barrier); }
 inline void wait(u32 barrier, u32 parity) { machine->wait(barrier, parity); }
 
@@ -133,6 +137,15 @@ inline u32 to_f16_pair(float low, float high) {
 inline u32 to_bf16_pair(float low, float high) {
   return machine->to_half(low, 7) | u32(machine->to_half(high, 7)) << 16;
 }
+// The product is exact in a float. So is the sum, wherever kernels use this.
+template <bool F16> u32 fma_pair(u32 a, u32 b, u32 c) {
+  auto half = [](u32 pair, int i) { return F16 ? f16_to_float(pair >> 16 * i) : bit_cast<float>(pair >> 16 * i << 16); };
+  const float low = fmaf(half(a, 0), half(b, 0), half(c, 0)), high = fmaf(half(a, 1), half(b, 1), half(c, 1));
+  return F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
+}
+inline u32 both(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
+inline u32 mask_or(u32 value, u32 mask, u32 others) { return (value & mask) | others; }
+inline u32 spread_bytes(u16 pair) { return pair % 256 | pair / 256 << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 

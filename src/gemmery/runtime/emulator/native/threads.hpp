@@ -54,6 +54,7 @@ class Threads : public Machine {
         groups(launch.cluster, {u32(launch.threads), {}}) {
     groups.push_back({u32(fibers.size()), {}});
     blocks = launch.blocks;
+    cluster_blocks = launch.cluster;
   }
 
   size_t index() const { return current - fibers.data(); }

@@ -1,4 +1,4 @@
-// The ring of stages between the wgmma mainloop's load warps and its math warps.
+// The ring of stages between a warp-specialised mainloop's load warps and its math warps.
 //
 // Each stage has two barriers. "Full" opens when its tiles have landed. "Empty" opens when every
 // math warp of the cluster has read them, since one block's loads land in the others too.
@@ -10,7 +10,7 @@
 constexpr int WARPGROUP = 4 * WARP;
 // The last of the load warps, whose threads copy tiles or scales. Each such thread arrives at "full", as does each
 // load warp.
-constexpr int COPY_WARPS = Pipeline::THREAD_LOADS ? 4 : Operands::BLOCK_SCALED ? 2 : 0;
+constexpr int COPY_WARPS = Pipeline::THREAD_LOADS ? 4 : Operands::SIDE_ARRAYS ? 2 : 0;
 
 // An empty K range takes one stage, full of zeros. Clearing the accumulators in a branch of their
 // own would make the compiler copy them from register to register.
@@ -54,10 +54,10 @@ struct Ring {
   }
   DEVICE void wait_full() const {
     ptx::wait(full(), phase);
-    if constexpr (Pipeline::THREAD_LOADS) ptx::fence_async();
+    if constexpr (Pipeline::THREAD_LOADS && Pipeline::WGMMA) ptx::fence_async();
   }
   DEVICE void release() const {
-    if constexpr (Operands::BLOCK_SCALED || Pipeline::A_IN_REGISTERS)
+    if constexpr (Operands::SIDE_ARRAYS || Pipeline::A_IN_REGISTERS)
       ptx::sync_warp();  // One lane speaks for what all have read.
     if constexpr (CLUSTER == 1) {
       if (lane() == 0) ptx::arrive(empty());

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass
 
 from gemmery.kernels.config import Triple
-from gemmery.kernels.layouts import Fragment, doublings, quads
-from gemmery.kernels.mainloops.assembly import PTX_ACCUMULATORS, PTX_OPERANDS
+from gemmery.kernels.layouts import Fragment, doublings, quads, register_type
+from gemmery.kernels.mainloops.assembly import PTX_ACCUMULATORS, PTX_OPERANDS, bindings, register_list
 from gemmery.problem.dtypes import BF16, F16, F32, F64, I8, I32, DType
 
 
@@ -40,6 +40,19 @@ class Instruction:
         m, n, k = self.shape
         operand, accumulator = PTX_OPERANDS[self.operand], PTX_ACCUMULATORS[self.accumulator]
         return f"mma.sync.aligned.m{m}n{n}k{k}.row.col.{accumulator}.{operand}.{operand}.{accumulator}"
+
+    def macros(self) -> dict[str, str]:
+        operand = register_type(self.operand, True)
+        d = self.c.registers(self.accumulator)
+        a, b = (fragment.registers(self.operand) for fragment in (self.a, self.b))
+        lists = register_list(0, d), register_list(d, a), register_list(d + a, b), register_list(0, d)
+        return {
+            "MMA_NAME": f'"{self.name}"',
+            "MMA_OPERANDS": f'"{", ".join(lists)}"',
+            "MMA_OUTPUTS": bindings("d", d, register_type(self.accumulator, False), "+"),
+            "MMA_INPUTS": f"{bindings('a', a, operand)}, {bindings('b', b, operand)}",
+            "MMA_ACCUMULATE": '""',
+        }
 
 
 def _mma(shape: Triple, operand: DType, accumulator: DType, since: int) -> Instruction:

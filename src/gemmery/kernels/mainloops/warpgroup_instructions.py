@@ -30,7 +30,7 @@ class Instruction(NamedTuple):
     def macros(self, width: int, k_major: tuple[bool, bool], a_in_registers: bool) -> dict[str, str]:
         d = width // 2
         types = PTX_ACCUMULATORS[self.accumulator], PTX_OPERANDS[self.a], PTX_OPERANDS[self.b]
-        immediates = [1, 1] * self.negates + [int(not each) for each in k_major] * self.transposes
+        immediates = [1, 1] * self.negates + [int(not each) for each in k_major[a_in_registers:]] * self.transposes
         a, a_inputs = (register_list(d + 2, 4), bindings("a", 4, "u32")) if a_in_registers else (f"%{d + 2}", '"l"(a)')
         operands = [register_list(0, d), a, f"%{d}", "accumulate", *map(str, immediates)]
         return {
