@@ -1,4 +1,4 @@
-"""Makes a Scaled operand from a wider array."""
+"""Makes a Scaled or a LowBit operand from a wider array, and turns one back."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.expr.recording import NUMBER_TYPES
 from gemmery.interop import execute, is_column_major
-from gemmery.problem.dtypes import I8, dtype_of
-from gemmery.problem.operands import Scaled
+from gemmery.problem.coding import INT4, MXFP4, NVFP4
+from gemmery.problem.dtypes import F32, F64, HALVES, I8, dtype_of
+from gemmery.problem.operands import LowBit, Scaled
 from gemmery.problem.quantization import TARGET_TYPES
 from gemmery.problem.signature import QUANTIZE, OperandSignature, Signature
 from gemmery.runtime.call import Call
@@ -16,7 +17,7 @@ from gemmery.runtime.call import Call
 
 def quantize(
     x: Any, dtype: Any = "float8_e4m3fn", *, block: tuple[int | None, int | None] | None = None, scale: Any = None
-) -> Scaled:
+) -> Any:
     """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
 
     `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
@@ -24,11 +25,21 @@ def quantize(
     largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an array of any
     grain, is used as it is, and values past the type's range saturate. int8 cannot hold NaN, so a
     block that has one gets a NaN scale.
+
+    That gives a Scaled. "int4", "mxfp4" and "nvfp4" give a LowBit, from a weight of (..., N, K), by rounding to
+    nearest with no calibration. The block of int4 is (1, 128), (1, another multiple of 32), or (1, None). The others'
+    are fixed. A block that holds NaN or infinity gets a NaN scale.
     """
     if block is not None and scale is not None:
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
     if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
         raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
+    if isinstance(dtype, str) and (format := dtype.strip().lower()) in (INT4, MXFP4, NVFP4):
+        from gemmery.lowbit import encoding
+
+        if scale is not None:
+            raise ConfigError(f"{format} finds its own scales: leave scale= out, or read given ones with gm.formats")
+        return encoding.quantize(x, format, block)
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
         raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
@@ -49,3 +60,10 @@ def quantize(
     )
     values, *found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
     return Scaled(values, found[0] if found else scale)
+
+
+def dequantize(x: LowBit | Scaled, dtype: Any = "float32") -> Any:
+    """The exact values of x, rounded once to float64, float32, float16 or bfloat16. The result has no gradient."""
+    from gemmery.lowbit.decoding import dense_of
+
+    return dense_of(x, dtype_of(dtype, "dequantize's dtype", (F64, F32, *HALVES)))

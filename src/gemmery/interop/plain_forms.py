@@ -10,7 +10,7 @@ from gemmery.expr.reductions import Reduction, unreduced
 from gemmery.interop.backward import Backward, Column, Library, columns_of
 from gemmery.problem.dtypes import compute_type, dtype_of
 from gemmery.problem.shapes import output_reductions
-from gemmery.problem.signature import OperandSignature, Places, Signature
+from gemmery.problem.signature import Places, Signature
 from gemmery.runtime.call import Call
 
 
@@ -64,7 +64,7 @@ def _before(passes: Backward, reduction: Reduction, matrices: Column, given: Col
 
 
 def without_gathers(signature: Signature) -> Signature:
-    return signature._replace(operands=tuple(OperandSignature(*own[:-1]) for own in signature.operands))
+    return signature._replace(operands=tuple(own._replace(gathered=0) for own in signature.operands))
 
 
 def gathered_places(call: Call) -> dict[int, tuple[int, int]]:

@@ -14,7 +14,8 @@ Axis = int | str | None
 
 def is_stackable(signature: Signature) -> bool:
     """Whether its arrays may be stacked along a new batch axis."""
-    return signature.product == MATMUL and not any(each.scale_array or each.gathered for each in signature.operands)
+    has_side_arrays = any(each.scale_array or each.gathered or each.coded for each in signature.operands)
+    return signature.product == MATMUL and not has_side_arrays
 
 
 def is_shardable(signature: Signature) -> bool:

@@ -83,11 +83,11 @@ def result_type(a: DType, b: DType) -> DType:
     """The default type of A·B. Raises if the two cannot be multiplied."""
     if a in FP8 and b in FP8:
         return BF16
-    if a is b or (a in HALVES and b in FP8):
+    if a is b or (a in HALVES and b in (*FP8, I8)):
         return I32 if a is I8 else a
     raise DTypeError(
         f"a is {a} and b is {b}: convert one to the other's type "
-        "(only two fp8 formats, or a 16-bit a with an fp8 b, may differ)"
+        "(only two fp8 formats, or a 16-bit a with an fp8, int8 or 4-bit b, may differ)"
     )
 
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gemmery.problem.coding import Coding
+
 
 def _transposed(array: Any) -> Any:
     return array.swapaxes(-1, -2) if getattr(array, "ndim", 0) >= 2 else array
@@ -32,6 +34,45 @@ class Scaled:
         return Scaled(_transposed(self.values), _transposed(self.scale))
 
     T = mT
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class LowBit:
+    """A 4-bit weight of shape (..., N, K), from gm.quantize or gm.formats. A layer's product is `matmul(x, w.T)`."""
+
+    data: Any
+    """int8, with the codes and the groups' scales. Its layout may change between versions, so it is never saved."""
+    coding: Coding
+    rows: int
+    columns: int
+    scale: Any = None
+    """A further f32 factor, of shape (), (..., 1, 1) or (..., N, 1), such as NVFP4's global scale."""
+    order: Any = None
+    """A permutation of shape (K,) or (..., K): stored column k is the true column order[k]."""
+    transposed: bool = False
+    """Whether it stands for (..., K, N). The other fields are the same either way."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.data.shape[:-2], *((self.columns, self.rows) if self.transposed else (self.rows, self.columns))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.data.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(int(each.nbytes) for each in (self.data, self.scale, self.order) if each is not None)
+
+    @property
+    def mT(self) -> LowBit:  # noqa: N802
+        return LowBit(self.data, self.coding, self.rows, self.columns, self.scale, self.order, not self.transposed)
+
+    T = mT
+
+    def __repr__(self) -> str:
+        flags = ", act-order" * (self.order is not None) + ", transposed" * self.transposed
+        return f"<LowBit {self.coding.format} of shape {self.shape}, in groups of {self.coding.group}{flags}>"
 
 
 @dataclass(frozen=True, eq=False)

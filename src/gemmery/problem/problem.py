@@ -169,6 +169,7 @@ class Problem:
         if (
             not self.product.stacks_rows
             or any(b.view.strides[axis] for b in self.bs)
+            or any(b.coded.order.strides[axis] for b in self.bs if b.coded and b.coded.order)
             or any(operand.scale or operand.gather for operand in self.operands)
             or not all(_adjoin(view, axis) for view in by_row)
             or self.batch[axis] * self.m > MAX_EXTENT

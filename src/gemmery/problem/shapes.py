@@ -14,10 +14,12 @@ from gemmery.problem.signature import Places, Signature
 
 
 def operand_shapes(signature: Signature, inputs: Sequence[Shape]) -> list[Shape]:
-    """Of A and of the first B, from those of one member's inputs."""
+    """Of A and of the first B, from the signature and the inputs' shapes of one member."""
     places = Places.of(signature)
     found = zip(signature.operands[:2], places.operands, places.indices, strict=False)
-    return [inputs[at] if i is None else gathered_shape(inputs[at], inputs[i], own.gathered) for own, at, i in found]
+    a, b = [inputs[at] if i is None else gathered_shape(inputs[at], inputs[i], own.gathered) for own, at, i in found]
+    coded = signature.operands[1].coded
+    return [a, b if coded is None else coded.shape_of(b, 0)]
 
 
 def output_reductions(signature: Signature) -> Sequence[Reduction | None]:

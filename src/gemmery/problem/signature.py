@@ -1,10 +1,12 @@
 """All of a call but its arrays' layouts, their addresses and its numbers. Signatures are cache keys."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from gemmery.expr.program import Program
 from gemmery.expr.reductions import reductions_of
+from gemmery.problem.coding import Coding
 
 MATMUL, GROUPED, RAGGED, PARTITIONED = "matmul", "grouped_matmul", "ragged_matmul", "partitioned_matmul"
 QUANTIZE, ROUTINE = "quantize", "routine"
@@ -14,12 +16,30 @@ ALPHA, BETA = 0, 1
 Record = TypeVar("Record", bound=tuple[Any, ...])
 
 
+class CodedSignature(NamedTuple):
+    """All of a LowBit but its arrays. Its scale array keeps the weight's own orientation."""
+
+    coding: Coding
+    shapes: tuple[tuple[int, int], ...]
+    """The weight's rows and columns, for each member of a group."""
+    transposed: bool
+    """As in LowBit, and so the opposite of Coded's."""
+    ordered: bool
+    shares_order: bool
+
+    def shape_of(self, data: Sequence[Any], member: int) -> tuple[Any, ...]:
+        """The operand's, from its array's, which may be symbolic."""
+        rows, columns = self.shapes[member]
+        return *data[:-2], *((columns, rows) if self.transposed else (rows, columns))
+
+
 class OperandSignature(NamedTuple):
     scale_array: bool = False
     scale_number: int | None = None
     function: Program | None = None
     gathered: int = 0
     """The axis of the caller's array, -2 or -1, along which an index picks. 0 without one."""
+    coded: CodedSignature | None = None
 
     @property
     def is_scaled(self) -> bool:
@@ -52,6 +72,18 @@ class Signature(NamedTuple):
         return any([operand.gathered for operand in self.operands])
 
     @property
+    def is_coded(self) -> bool:
+        return any([operand.coded is not None for operand in self.operands])
+
+    def of_member(self, index: int) -> "Signature":
+        """As if that member of a group were the only one."""
+        if not self.is_coded:
+            return self
+        a, *bs = self.operands
+        own = [changed(b, coded=b.coded and changed(b.coded, shapes=(b.coded.shapes[index],))) for b in bs]
+        return changed(self, operands=(a, *own))
+
+    @property
     def reduces(self) -> bool:
         return self.epilogue is not None and any(reductions_of(self.epilogue))
 
@@ -62,6 +94,8 @@ class Places(NamedTuple):
     operands: tuple[int, ...]
     scales: tuple[int | None, ...]
     indices: tuple[int | None, ...]
+    orders: tuple[int | None, ...]
+    """Bs that share their order have one place for it."""
     ends: int | None
     args: tuple[int, ...]
     c: int | None
@@ -84,11 +118,18 @@ class Places(NamedTuple):
             scales.append(place(f"the scale of {name}") if operand.scale_array else None)
         pairs = zip(names, signature.operands, strict=True)
         indices = tuple([place(f"the index of {name}") if operand.gathered else None for name, operand in pairs])
+        orders: list[int | None] = []
+        for name, operand in zip(names, signature.operands, strict=True):
+            if operand.coded is None or not operand.coded.ordered:
+                orders.append(None)
+            else:
+                is_known = operand.coded.shares_order and len(orders) > 1
+                orders.append(orders[1] if is_known else place(f"the order of {name}"))
         ends = place("ends") if signature.product == RAGGED else None
         args = tuple(place(f"array {index} of args") for index in range(signature.args))
         c = place("c") if signature.has_c else None
         outs = tuple(map(place, _numbered("out", len(signature.out_dtypes))))
-        return Places(tuple(operands), tuple(scales), indices, ends, args, c, outs, tuple(labels))
+        return Places(tuple(operands), tuple(scales), indices, tuple(orders), ends, args, c, outs, tuple(labels))
 
     @property
     def inputs(self) -> int:

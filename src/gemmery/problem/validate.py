@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.expr.reductions import Reduction
-from gemmery.problem import dtypes, reduced
+from gemmery.problem import coded_operands, dtypes, reduced
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.full_program import full_program
@@ -40,7 +40,7 @@ def build_job(
     check_counts(signature)
 
     def build(index: int) -> Member:
-        return build_member(signature, views_of(layouts[index::count]), own_transpose)
+        return build_member(signature.of_member(index), views_of(layouts[index::count]), own_transpose)
 
     if signature.product == GROUPED and not product_of(signature, ()).is_group:
         first = checked_member(build, 0, None)
@@ -59,6 +59,8 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
         return Member(routine := Routine.of(signature, views), (*routine.inputs, *routine.outs), len(routine.outs))
     places, given = places_of(signature), views
     views, gathers = _gathered(signature, places, views)
+    if signature.is_coded:
+        views = coded_operands.as_operands(signature, places, views)
     default_type = _check_operands(views, places)
     a, b = (views[place] for place in places.operands[:2])
     ends = None if places.ends is None else views[places.ends]
@@ -75,6 +77,10 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     operands = [
         each._replace(gather=gather) if gather else each for each, gather in zip(operands, gathers, strict=True)
     ]
+    for index, (own, place, at) in enumerate(zip(signature.operands, places.operands, places.orders, strict=True)):
+        if own.coded:
+            coded = coded_operands.coded_of(own.coded, given[place], None if at is None else given[at], geometry)
+            operands[index] = operands[index]._replace(coded=coded)
     reductions = reduced.checked(signature, geometry)
     outs = _outputs(signature, places, views, geometry, default_type, reductions)
     problem = Problem(
@@ -145,11 +151,13 @@ def _operands(
     """Scales that apply to the finished accumulators join `args`. Also gives the index of each operand's there."""
     operands: list[Operand] = []
     factors: list[int | None] = []
+    summed = dtypes.accumulator_type(views[places.operands[0]].dtype)
     for given, place, at in zip(signature.operands, places.operands, places.scales, strict=True):
         values, is_b = views[place], bool(operands)
         view = geometry.operand(values, is_b, places.labels[place])
-        scaling = (None, 0, None) if at is None else _scale_of(places.labels[at], is_b, views[at], values, geometry)
-        block_scale, grain, factor = scaling
+        block_scale, grain, factor = (
+            (None, 0, None) if at is None else _scale_of(places.labels[at], is_b, views[at], values, summed, geometry)
+        )
         operands.append(Operand(view, given.function, block_scale, grain))
         factors.append(len(args) if factor else None)
         args += [factor] if factor else []
@@ -172,7 +180,7 @@ def _precision(given: object, operand: DType) -> str | None:
 
 
 def _scale_of(
-    label: str, is_b: bool, scale: View, values: View, geometry: Geometry
+    label: str, is_b: bool, scale: View, values: View, summed: DType, geometry: Geometry
 ) -> tuple[View | None, int, View | None]:
     """A block scale with its grain, or else a factor of the finished accumulators."""
     dtype_of(scale.dtype, label, dtypes.FLOATS)
@@ -195,7 +203,7 @@ def _scale_of(
             f"or one for each {SCALE_BLOCK} elements, along each axis, "
             f"or one for each element along {'N' if is_b else 'M'}"
         )
-    if scale.dtype not in (dtypes.F32, *dtypes.HALVES) or dtypes.accumulator_type(values.dtype) is not dtypes.F32:
+    if scale.dtype not in (dtypes.F32, *dtypes.HALVES) or summed is not dtypes.F32:
         raise DTypeError(
             "block scales must be float32, bfloat16 or float16, on values summed in float32, "
             f"but {label} is {scale.dtype} on {values.dtype}"

@@ -19,12 +19,21 @@ from gemmery.expr.reductions import reductions_of
 from gemmery.expr.trace import trace
 from gemmery.kernels.config import Config
 from gemmery.problem.arithmetic import whole_number
-from gemmery.problem.operands import Gathered, Mapped, Scaled
-from gemmery.problem.signature import GROUPED, MATMUL, PARTITIONED, RAGGED, OperandSignature, Signature, changed
+from gemmery.problem.operands import Gathered, LowBit, Mapped, Scaled
+from gemmery.problem.signature import (
+    GROUPED,
+    MATMUL,
+    PARTITIONED,
+    RAGGED,
+    CodedSignature,
+    OperandSignature,
+    Signature,
+    changed,
+)
 
 _PLAIN, _SCALED_BY_ARRAY = OperandSignature(), OperandSignature(scale_array=True)
 _PLAIN_PAIR = _PLAIN, _PLAIN
-_COMPOUND = frozenset((tuple, Scaled, Mapped, Gathered))
+_COMPOUND = frozenset((tuple, Scaled, Mapped, Gathered, LowBit))
 _new = tuple.__new__  # Three times as fast as a NamedTuple's own constructor.
 
 
@@ -224,8 +233,17 @@ def _operands(a: Any, b: Any, c: Any, inputs: list[Any], numbers: list[float]) -
         _check_alike(bs, c)
     signatures: list[OperandSignature] = []
     indices = []
+    if type(a) is LowBit:
+        raise DTypeError("a 4-bit weight can only be b: write matmul(x, w.T), and transpose the result if need be")
     for operand in (a, *bs):
         kind = type(operand)
+        if kind is LowBit:
+            shares_order = len(bs) == 1 or all([each.order is operand.order for each in bs])
+            inputs += [operand.data] if operand.scale is None else [operand.data, operand.scale]
+            if operand.order is not None and not (shares_order and len(signatures) > 1):
+                indices.append(operand.order)
+            signatures.append(_coded(operand, shares_order))
+            continue
         inputs.append(operand.values if kind in _COMPOUND and kind is not tuple else operand)
         if type(inputs[-1]) in _COMPOUND and kind is not tuple:
             raise DTypeError(f"a {kind.__name__} holds a plain array, not a {type(inputs[-1]).__name__}")
@@ -253,6 +271,24 @@ def _check_alike(bs: tuple[Any, ...], c: Any) -> None:
         raise ConfigError("all Bs must be Mapped by one function, or none of them")
     if len({operand.axis if type(operand) is Gathered else None for operand in bs}) > 1:
         raise ConfigError("all Bs must be Gathered along one axis, or none of them")
+    kinds = [_kind_of(operand) if type(operand) is LowBit else None for operand in bs]
+    if any([kind != kinds[0] for kind in kinds]):
+        raise ConfigError(
+            "all Bs must be 4-bit weights of one format, group, scale type and orientation, each with act-order or "
+            "each without, or none may be: make a call for each"
+        )
+
+
+def _kind_of(weight: LowBit) -> tuple[Any, ...]:
+    """What the weights of one call have in common."""
+    return weight.coding, weight.transposed, weight.order is None
+
+
+def _coded(weight: LowBit, shares_order: bool) -> OperandSignature:
+    data = weight.data
+    shapes = data.shapes if type(data) is _CodedColumn else ((weight.rows, weight.columns),)
+    coded = _new(CodedSignature, (weight.coding, shapes, weight.transposed, weight.order is not None, shares_order))
+    return _new(OperandSignature, (weight.scale is not None, None, None, 0, coded))
 
 
 def _mapped(operand: Mapped, numbers: list[float]) -> OperandSignature:
@@ -281,7 +317,9 @@ def bind_grouped(a: Any, b: Any, *, options: Options) -> Call:
     call = bind(GROUPED, a, b, changed(options, **columns))
 
     def flat(columns: list[Any]) -> list[Any]:
-        return [each for column in columns for each in (column.arrays if type(column) is _Column else [column] * count)]
+        return [
+            each for column in columns for each in (column.arrays if type(column) in _COLUMNS else [column] * count)
+        ]
 
     return changed(call, inputs=flat(call.inputs), outs=call.outs and flat(call.outs), members=count)
 
@@ -290,6 +328,16 @@ class _Column(NamedTuple):
     """Stands for one array of every member."""
 
     arrays: Sequence[Any]
+
+
+class _CodedColumn(NamedTuple):
+    """Likewise for the data of 4-bit weights, with each one's rows and columns."""
+
+    arrays: Sequence[Any]
+    shapes: tuple[tuple[int, int], ...]
+
+
+_COLUMNS = _Column, _CodedColumn
 
 
 def _listed(name: str, given: Any, count: int | None) -> Sequence[Any]:
@@ -313,6 +361,13 @@ def _column_of(name: str, members: Sequence[Any]) -> Any:
     if kinds == {Gathered} and all(member.axis == first.axis for member in members):
         values, indices = [member.values for member in members], [member.index for member in members]
         return Gathered(_Column(values), _Column(indices), axis=first.axis)
+    if kinds == {LowBit} and all(
+        [(_kind_of(x), x.scale is None) == (_kind_of(first), first.scale is None) for x in members]
+    ):
+        data = _CodedColumn([x.data for x in members], tuple([(x.rows, x.columns) for x in members]))
+        scale = None if first.scale is None else _Column([x.scale for x in members])
+        order = None if first.order is None else _Column([x.order for x in members])
+        return LowBit(data, first.coding, first.rows, first.columns, scale, order, first.transposed)
     if kinds == {Scaled}:
         scales = [member.scale for member in members]
         numbers = {float(scale) if isinstance(scale, NUMBER_TYPES) else None for scale in scales}
@@ -322,5 +377,5 @@ def _column_of(name: str, members: Sequence[Any]) -> Any:
             )
     raise DTypeError(
         f"the entries of {name} must be alike: all arrays, tuples of one length, Mapped by one function, "
-        "Gathered along one axis, or Scaled by arrays or by one number"
+        "Gathered along one axis, 4-bit weights of one coding and orientation, or Scaled by arrays or by one number"
     )

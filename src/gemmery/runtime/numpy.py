@@ -200,11 +200,17 @@ class _Product:
         problem, (batch, rows, ks) = self.problem, part
         ks = ks if problem.reads_operands else slice(0)
         a = self.operand(problem.a, Part(batch, rows, ks), addresses, numbers)
-        bs = [self.operand(b, Part(batch, ALL, ks), addresses, numbers).mT for b in problem.bs]
-        if self.is_bare and numbers[ALPHA] == 1:
-            np.matmul(a, bs[0], out=outs[0])
-            return
-        inputs: list[Any] = [a @ b for b in bs]
+        inputs: list[Any]
+        if problem.bs[0].coded:
+            from gemmery.runtime.host_coded import coded_product
+
+            inputs = [coded_product(a, b, batch, problem.a.view.dtype, addresses) for b in problem.bs]
+        else:
+            bs = [self.operand(b, Part(batch, ALL, ks), addresses, numbers).mT for b in problem.bs]
+            if self.is_bare and numbers[ALPHA] == 1:
+                np.matmul(a, bs[0], out=outs[0])
+                return
+            inputs = [a @ b for b in bs]
         for index, arg in enumerate(problem.args):
             inputs.append(0 if index in problem.unread_args else arg.as_numpy(addresses[arg.buffer])[batch, rows, :])
         if outs[0].size <= BLOCK:

@@ -25,8 +25,10 @@ def autocast_operand(tensor: Tensor) -> Tensor:
 def autocast_call(call: Call) -> Call:
     """As in PyTorch, a call with out= is left alone. So is one that asks for a precision, or is scaled."""
     signature = call.signature
-    scaled = signature.product == QUANTIZE or any(each.scale_array for each in signature.operands)
+    scaled = signature.product == QUANTIZE or any(
+        each.scale_array and each.coded is None for each in signature.operands
+    )
     if call.outs is not None or signature.precision is not None or scaled:
         return call
-    count = len(signature.operands) * call.members
+    count = call.members if signature.is_coded else len(signature.operands) * call.members
     return changed(call, inputs=[autocast_operand(each) for each in call.inputs[:count]] + call.inputs[count:])

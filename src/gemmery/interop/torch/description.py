@@ -18,8 +18,9 @@ from gemmery.expr.derivative import Rule
 from gemmery.expr.program import Program
 from gemmery.interop.gradients import Tape
 from gemmery.kernels.config import Config
+from gemmery.problem.coding import Coding
 from gemmery.problem.dtypes import dtype_of
-from gemmery.problem.signature import OperandSignature, Signature, changed
+from gemmery.problem.signature import CodedSignature, OperandSignature, Signature, changed
 from gemmery.runtime.call import Call
 
 _SOURCES = sorted(Path(__file__).parents[2].rglob("*.py"))
@@ -37,10 +38,17 @@ def encode(call: Call, tape: Tape | None = None) -> str:
     def name(dtype: Any) -> str:
         return f"{dtype}" if isinstance(dtype, (str, torch.dtype)) else dtype_of(dtype, "out_dtype").name
 
+    def coded(own: CodedSignature | None) -> Any:
+        if own is None:
+            return None
+        coding = own.coding.format, own.coding.group, own.coding.scale.name, own.coding.zeros
+        return coding, own.shapes, own.transposed, own.ordered, own.shares_order
+
     plainly = changed(
         signature,
         operands=tuple(
-            (each.scale_array, each.scale_number, plain(each.function), each.gathered) for each in signature.operands
+            (each.scale_array, each.scale_number, plain(each.function), each.gathered, coded(each.coded))
+            for each in signature.operands
         ),
         epilogue=plain(signature.epilogue),
         out_dtypes=tuple(None if each is None else name(each) for each in signature.out_dtypes),
@@ -50,13 +58,18 @@ def encode(call: Call, tape: Tape | None = None) -> str:
     return f"{(fields, None if config is None else tuple(config.given().items()), recorded, _BUILD)}"
 
 
+def _coded(coding: tuple[Any, ...], *rest: Any) -> CodedSignature:
+    format, group, scale, zeros = coding
+    return CodedSignature(Coding(format, group, dtype_of(scale, "a scale"), zeros), *rest)
+
+
 @lru_cache(maxsize=4096)
 def decode(description: str) -> tuple[Signature, Config | None, Tape | None]:
     fields, config, recorded, _ = ast.literal_eval(description)
     plainly = dict(fields)
     operands = tuple(
-        OperandSignature(array, number, steps and Program(*steps), axis)
-        for array, number, steps, axis in plainly["operands"]
+        OperandSignature(array, number, steps and Program(*steps), axis, coded and _coded(*coded))
+        for array, number, steps, axis, coded in plainly["operands"]
     )
     plainly.update(operands=operands, epilogue=plainly["epilogue"] and Program(*plainly["epilogue"]))
     signature = Signature(**plainly)

@@ -16,7 +16,7 @@ from gemmery.interop.torch.description import decode, encode
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.flops import count_flops
 from gemmery.interop.torch.product_passes import Library, launch_apart
-from gemmery.interop.torch.results import empty_results, shapes_of
+from gemmery.interop.torch.results import empty_results, members_of
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.shapes import operand_shapes, result_shape
 from gemmery.problem.signature import Places, changed
@@ -66,12 +66,12 @@ def _backward(ctx: Any, of_results: list[Tensor | None]) -> tuple[Any, ...]:
 
 def _flops(inputs: list[Tensor], numbers: list[float], description: str, *, out_val: list[Tensor]) -> int:
     call, _ = _call(inputs, numbers, description)
-    signature, total = call.signature, 0
-    for shapes in shapes_of(call) if len(signature.operands) > 1 else ():
+    products, total = len(call.signature.operands) - 1, 0
+    for signature, shapes in members_of(call) if products > 0 else ():
         a, b = operand_shapes(signature, shapes)
         sliced = product_of(signature, b).cuts_k  # Slices of K share it out among their results.
         total += a[-1] * math.prod(result_shape(signature, shapes, None)[sliced:])
-    return 2 * (len(signature.operands) - 1) * total
+    return 2 * products * total
 
 
 product = torch.library.custom_op("gemmery::product", _product, mutates_args=())

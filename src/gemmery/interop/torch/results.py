@@ -13,7 +13,7 @@ from gemmery.problem.quantization import scale_shape
 from gemmery.problem.reduced import default_type
 from gemmery.problem.routines import routine_shapes
 from gemmery.problem.shapes import output_reductions, result_shape
-from gemmery.problem.signature import QUANTIZE, ROUTINE, Places
+from gemmery.problem.signature import QUANTIZE, ROUTINE, Places, Signature
 from gemmery.runtime.call import Call
 
 
@@ -32,10 +32,11 @@ def empty_results(call: Call) -> list[Tensor]:
     whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
     for asked, reduction in zip(signature.out_dtypes, output_reductions(signature), strict=True):
         dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
-        results += [first.new_empty(result_shape(signature, own, reduction), dtype=dtype) for own in shapes_of(call)]
+        results += [first.new_empty(result_shape(*member, reduction), dtype=dtype) for member in members_of(call)]
     return results
 
 
-def shapes_of(call: Call) -> list[list[Any]]:
-    """Of each member's inputs."""
-    return [[each.shape for each in call.inputs[member :: call.members]] for member in range(call.members)]
+def members_of(call: Call) -> list[tuple[Signature, list[Any]]]:
+    """Each one's signature, and the shapes of its inputs."""
+    signature, count = call.signature, call.members
+    return [(signature.of_member(i), [each.shape for each in call.inputs[i::count]]) for i in range(count)]

@@ -11,7 +11,9 @@ from gemmery.problem.signature import GROUPED, MATMUL, PARTITIONED, RAGGED, Sign
 
 _PRODUCTS: dict[str, Callable[[Signature, Shape], Product]] = {
     MATMUL: lambda signature, b: Dense(),
-    GROUPED: lambda signature, b: Apart() if signature.gathers or signature.reduces else Grouped(),
+    GROUPED: lambda signature, b: (
+        Apart() if signature.gathers or signature.reduces or signature.is_coded else Grouped()
+    ),
     RAGGED: lambda signature, b: RaggedK() if len(b) == 2 else RaggedRows(),
     PARTITIONED: lambda signature, b: Partitioned(*signature.partitions or ()),
 }

@@ -13,7 +13,7 @@ from gemmery.problem.signature import GROUPED, Places, Signature
 
 def is_own_transpose(signature: Signature, layouts: Sequence[Any], addresses: Sequence[int]) -> bool:
     """Whether the one B is A's transpose in the same memory, and is scaled and mapped alike."""
-    if len(signature.operands) != 2 or signature.product == GROUPED or signature.gathers:
+    if len(signature.operands) != 2 or signature.product == GROUPED or signature.gathers or signature.is_coded:
         return False
 
     def mirror(one: int | None, other: int | None) -> bool:
