@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import assert_exact, assert_guards_intact, choices_of, launches_of, needs_nvrtc, wide
-from pool import OTHERS, POOL, QUANTIZATIONS
+from harness import assert_exact, assert_guards_intact, choices_of, launches_of, needs_nvrtc, numpy_type, wide
+from pool import MIXED, OTHERS, POOL, QUANTIZATIONS
+from weights import weight
 
 import gemmery as gm
 from gemmery.kernels.target import Target
@@ -95,6 +96,20 @@ def test_other_products_compile_without_spills(name):
     compile_cleanly("sm_90", product, *operands, **keywords)
 
 
+def mixed_launches(name, rng):
+    """With the expansion that its gradient takes."""
+    kind, dtype, arch, config = MIXED[name]
+    (w, _), x = weight(rng, kind, (512, 512), dtype), np.empty((512, 512), numpy_type(dtype))
+    expansion = launches_of(gm.matmul, x, w, arch=arch)[:1] if isinstance(w, gm.LowBit) else []
+    return launches_of(gm.matmul, x, w.T, arch=arch, config=config) + expansion
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", MIXED, ids=lambda name: f"{name} {'wgmma' * (MIXED[name][3].instruction[0] == 64)}")
+def test_narrow_weights_compile_without_spills(name, rng):
+    assert_clean(mixed_launches(name, rng), MIXED[name][2])
+
+
 @needs_nvrtc
 @pytest.mark.parametrize("keywords", QUANTIZATIONS, ids=str)
 def test_quantizing_compiles_without_spills(keywords):
@@ -112,6 +127,7 @@ def test_the_spill_checks_reach_every_part(rng):
         launch for product, operands, keywords in calls for launch in launches_of(product, *operands, **keywords)
     ]
     launches += quantizing_launches({}) + helper_launches()
+    launches += [launch for name in MIXED for launch in mixed_launches(name, rng)]
     folder, text = Path(gm.__file__).parent / "kernels", "".join(launch.source.text() for launch in launches)
     reached = {(folder / header).resolve() for header in re.findall(r"// ======== (\S+\.cuh)", text)}
     assert reached == {path.resolve() for path in folder.parent.rglob("*.cuh")}

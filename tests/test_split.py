@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, holding, integers, wide
+from harness import Backend, assert_exact, holding, integers, launches_of, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,11 +45,43 @@ def test_a_deep_product_is_split_and_its_epilogue_runs_once(kernels, rng, dtype)
     assert_exact(backend.matmul(a, b, **keywords), np.maximum(wide(a) @ wide(b) + wide(c), 0) + 1)
 
 
-@pytest.mark.parametrize("split_k", [5, "stream"])
-def test_200_runs_give_equal_bits(kernels, rng, split_k):
+def in_cluster(parts, **fields):
+    return gm.Config(split_k=parts, combiner="cluster", **fields)
+
+
+@pytest.mark.parametrize("mainloop", ["wgmma", "mma"])
+def test_every_product_can_split_in_a_cluster(kernels, rng, mainloop):
+    a, b, ends = integers(rng, (72, 400), "f16"), integers(rng, (2, 400, 40), "f16"), holding([5, 70], "i32")
+    x, w, keywords = wide(a), wide(b), {"out_dtype": "f32", "config": in_cluster(3, mainloop=mainloop)}
+    rows = np.concatenate([x[:5] @ w[0], x[5:70] @ w[1], np.zeros((2, 40))])
+    assert_exact(kernels.ragged_matmul(a, b, ends, **keywords), rows)
+    slices = np.stack([x[:, :5] @ w[0, :5], x[:, 5:333] @ w[0, 5:333]])
+    assert_exact(kernels.ragged_matmul(a, b[0], holding([5, 333], "i32"), **keywords), slices)
+    assert_exact(kernels.grouped_matmul([a[:9], a], [b[0], b[1]], **keywords)[1], x @ w[1])
+    assert_exact(kernels.matmul(a, a.T, symmetric=True, **keywords), x @ x.T)
+    assert_exact(kernels.matmul(a, b, epilogue=lambda s: gm.reduce.sum(s, -2), **keywords), (x @ w).sum(axis=-2))
+    assert len(launches_of(gm.matmul, a, b, **keywords)) == 1
+
+
+def test_what_a_cluster_cannot_split_is_refused():
+    a = np.ones((256, 2048), np.float16)
+    for arch, fields, reason in (
+        ("sm_80", {}, "clusters need sm_90"),
+        ("sm_90", {"mainloop": "wgmma", "cluster": (2, 1)}, "either shares its loads or splits K"),
+        ("sm_90", {"tile": (128, 256, 64)}, "do not fit in shared memory"),
+    ):
+        with pytest.raises(gm.ConfigError, match=reason):
+            launches_of(gm.matmul, a, a.T.copy(), arch=arch, config=in_cluster(8, **fields))
+    for parts in (1, 9, "stream"):
+        with pytest.raises(gm.ConfigError, match="2 to 8"):
+            in_cluster(parts)
+
+
+@pytest.mark.parametrize(("split_k", "combiner"), [(5, None), ("stream", None), (5, "cluster")])
+def test_200_runs_give_equal_bits(kernels, rng, split_k, combiner):
     k = 65536 if kernels.name == "cuda" else 1024
     a, b = holding(rng.standard_normal((16, k)), "f16"), holding(rng.standard_normal((k, 16)), "f16", "n")
-    config = gm.Config(tile=(64, 16, 64), cluster=(1, 1), pingpong=False, split_k=split_k)
+    config = gm.Config(tile=(64, 16, 64), cluster=(1, 1), pingpong=False, split_k=split_k, combiner=combiner)
     assert (
         len(
             {

@@ -79,7 +79,9 @@ def default_of(workload: Workload) -> Choice:
 def _described(spec: KernelSpec) -> str:
     config = spec.config
     sizes = ("x".join(map(str, each)) for each in (config.tile, config.warps, config.cluster) if each)
-    return f"{config.mainloop}{spec.scheduler.tiling.suffix} {' '.join(sizes)}" + " pingpong" * bool(config.pingpong)
+    notes = " pingpong" * bool(config.pingpong) + " in cluster" * spec.scheduler.splits_in_cluster
+    notes += " by wgmma" * getattr(spec, "wgmma", False)
+    return f"{config.mainloop}{spec.scheduler.tiling.suffix} {' '.join(sizes)}{notes}"
 
 
 def key_of(choice: Choice) -> Key:

@@ -119,6 +119,7 @@ _CONFIG_OPTIONS: dict[str, tuple[type, str]] = {
     "band": (int, "The height of a band of tiles."),
     "prefetch": (int, "K steps of B to ask for early."),
     "split_k": (str, "A count, or stream."),
+    "combiner": (str, "Where the parts of K are added: workspace or cluster."),
     "scheduler": (str, "device or host, for a group."),
     "sort_by_k": (bool, "Visit a group by descending K."),
 }
@@ -158,4 +159,5 @@ def config_summary(config: Config) -> str:
     words += [f"warps {Size(*config.warps)}"] * (config.cluster is None)  # With clusters, the tile tells.
     words += [f"cluster {config.cluster[0]}x{config.cluster[1]}"] if config.cluster and config.cluster != (1, 1) else []
     words += ["pingpong"] * bool(config.pingpong) + [f"split {config.split_k}"] * (config.split_k != 1)
+    words += ["in a cluster"] * (config.combiner == "cluster")
     return ", ".join(words)

@@ -45,7 +45,7 @@ class Config:
     split_k: int | str | None = None
     """Into how many parts K is cut, or "stream" to share the last wave's steps evenly."""
     combiner: str | None = None
-    """Where the parts of K are added: in the "workspace", by a second kernel, or in the shared memory of a "cluster"."""
+    """Where the parts of K are added: in the "workspace", by a second kernel, or within a "cluster"."""
     scheduler: str | None = None
     """Who finds each tile's problem in a grouped product: "device" or "host"."""
     sort_by_k: bool | None = None
@@ -76,9 +76,7 @@ def _normalised(name: str, value: Any) -> Any:
             axes = "MN" if name == "cluster" else "MNK"
             if name == "cluster" and isinstance(value, tuple | list) and len(value) == 3:  # As CUTLASS writes it.
                 if value[2] != 1:
-                    raise ConfigError(
-                        f"a cluster's K must be 1, not {value[2]!r}: use split_k, with combiner='cluster'"
-                    )
+                    raise ConfigError(f"a cluster's K must be 1, not {value[2]!r}: use split_k and combiner='cluster'")
                 value = value[:2]
             if not isinstance(value, tuple | list) or len(value) != len(axes):
                 raise ConfigError(f"{name} must be a tuple ({', '.join(axes)}), not {value!r}")

@@ -331,30 +331,34 @@ DEVICE u32 to_bf16_pair(float low, float high) {
 #endif
 }
 
-// a·b + c in each half, as f16 or as bf16. Subnormals are kept.
+// a·b + c in each half, as f16 or as bf16. Subnormals are kept. If the result shared c's register, ptxas would
+// serialise any wgmma that takes it (C7513).
 template <bool F16> DEVICE u32 fma_pair(u32 a, u32 b, u32 c) {
+  u32 d;
   if constexpr (F16) {
-    asm("fma.rn.f16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
   } else {
 #if __CUDA_ARCH__ >= 800
-    asm("fma.rn.bf16x2 %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b));
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(d) : "r"(a), "r"(b), "r"(c));
 #else
     auto half = [](u32 pair, int i) { return bit_cast<float>(pair >> 16 * i << 16); };
-    c = to_bf16_pair(fmaf(half(a, 0), half(b, 0), half(c, 0)), fmaf(half(a, 1), half(b, 1), half(c, 1)));
+    d = to_bf16_pair(fmaf(half(a, 0), half(b, 0), half(c, 0)), fmaf(half(a, 1), half(b, 1), half(c, 1)));
 #endif
   }
-  return c;
+  return d;
 }
 // One half of a pair, twice. The instruction that takes it does this for nothing.
 DEVICE u32 both(u32 pair, int half) {
-  if (half) asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %0;\nmov.b32 %0, {h, h};}" : "+r"(pair));
-  else asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %0;\nmov.b32 %0, {l, l};}" : "+r"(pair));
-  return pair;
+  u32 same;
+  if (half) asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %1;\nmov.b32 %0, {h, h};}" : "=r"(same) : "r"(pair));
+  else asm("{.reg .b16 l, h;\nmov.b32 {l, h}, %1;\nmov.b32 %0, {l, l};}" : "=r"(same) : "r"(pair));
+  return same;
 }
 // (value & mask) | others, in one instruction even where both are constants.
 DEVICE u32 mask_or(u32 value, u32 mask, u32 others) {
-  asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(value) : "r"(mask), "r"(others));
-  return value;
+  u32 bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(bits) : "r"(value), "r"(mask), "r"(others));
+  return bits;
 }
 // Two bytes, each in a half of its own.
 DEVICE u32 spread_bytes(u16 pair) { return __byte_perm(pair, 0, 0x4140); }

@@ -84,12 +84,7 @@ def _likeness(problem: Problem) -> tuple[Any, ...]:
     layouts = [(view.dtype, view.strides, view.misalignment, view.offset) for view in views]
     lines = [math.gcd(view.shape[at], WIDEST_ACCESS) for view in views for at in (-2, -1) if view.strides[at] == 1]
     operands = [
-        (
-            x.function,
-            x.grain,
-            x.coded,
-            x.gather and (x.gather.along_k, x.gather.indices.dtype, x.gather.indices.strides),
-        )
+        (x.function, x.grain, x.gather and (x.gather.along_k, x.gather.indices.dtype, x.gather.indices.strides))
         for x in problem.operands
     ]
     options = problem.product, problem.program, problem.numbers, problem.precision, problem.batch_invariant
@@ -99,6 +94,7 @@ def _likeness(problem: Problem) -> tuple[Any, ...]:
         len(problem.outs),
         len(views),
         *operands,
+        *[b.coded for b in problem.bs],
         *sizes,
         *layouts,
         *lines,

@@ -11,12 +11,14 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as functional
 
 import gemmery as gm
+from gemmery.cli.benchmark.workloads import quantize_weight
 from gemmery.problem.dtypes import dtype_of
 from gemmery.runtime.cuda.timing import Method, Replay
 
@@ -29,6 +31,9 @@ class TorchArrays:
 
     def holding(self, values: Any) -> Any:
         return torch.from_numpy(values).cuda()
+
+    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+        return quantize_weight(self.normal(shape, "bf16"), format)
 
 
 def capture(runs: Sequence[Run]) -> Replay:
@@ -124,6 +129,22 @@ def _fused(function: Callable[[], Callable[..., Any]]) -> Callable[..., Run]:
     return make
 
 
+_HUMMING = {
+    "int4": {"dtype": "uint4", "group_size": 128, "has_zero_point": True},
+    "mxfp4": {"dtype": "float4e2m1", "group_size": 32, "scale_dtype": "float8e8m0"},
+}
+
+
+def _humming(x: Any, w: gm.LowBit) -> Run:
+    """It quantises the same values again, by its own rule."""
+    from humming.layer import HummingLayer
+
+    layer = HummingLayer(w.rows, w.columns, dict(_HUMMING[w.coding.format]), torch_dtype=x.dtype).cuda()
+    layer.load_from_unquantized(gm.dequantize(w.T, x.dtype))
+    layer.transform()
+    return lambda: layer(x)
+
+
 class CublasGrouped:
     """cublasGemmGroupedBatchedEx copies its tables from the host on each call, so only its kernels' time counts."""
 
@@ -172,6 +193,7 @@ class CublasGrouped:
 PEERS: dict[str, dict[str, Callable[..., Run]]] = {
     "dense": {"cuBLAS": _cublas},
     "widened": {"cuBLAS in bf16": lambda a, b: _cublas(a, b.to(a.dtype))},
+    "quantized": {"cuBLAS in bf16": lambda a, b: _cublas(a, gm.dequantize(b.T, a.dtype).mT)},
     "default": {"gemmery's default": lambda a, b, **_: lambda: gm.matmul(a, b)},
     "unaligned": {"cuBLAS": _cublas, "padded cuBLAS": _padded},
     "grouped": {"cuBLAS loop": lambda a, b: lambda: [_cublas(x, y)() for x, y in zip(a, b, strict=True)]},
@@ -191,3 +213,10 @@ PEERS: dict[str, dict[str, Callable[..., Run]]] = {
         )
     },
 }
+
+
+def peers_of(name: str, operands: Sequence[Any]) -> dict[str, Callable[..., Run]]:
+    """With a specialist library, where that is installed."""
+    b = operands[1]
+    has_humming = isinstance(b, gm.LowBit) and b.coding.format in _HUMMING and find_spec("humming")
+    return PEERS[name] | ({"Humming": _humming} if has_humming else {})

@@ -13,7 +13,7 @@ import numpy as np
 
 import gemmery as gm
 from gemmery.api.tuning import on_gpu
-from gemmery.cli.benchmark.workloads import Arguments, Workload
+from gemmery.cli.benchmark.workloads import Arguments, Workload, quantize_weight
 from gemmery.cli.problems import config_summary
 from gemmery.kernels.source import Source
 from gemmery.problem.dtypes import dtype_of
@@ -101,7 +101,7 @@ def beside_peers(workload: Workload, sustained: bool, tunes: bool) -> Result:
     sets = [workload.make(peers.TorchArrays()) for _ in range(sets_for(_bytes(workload)))]
     runs = {
         name: [make(*operands, **keywords) for operands, keywords in sets]
-        for name, make in peers.PEERS[workload.peers].items()
+        for name, make in peers.peers_of(workload.peers, sets[0][0]).items()
     }
     first = next(iter(runs))
     runs |= {CONTROL: runs[first], OURS: ours()}
@@ -137,6 +137,9 @@ class HostArrays:
 
     def holding(self, values: Any) -> Any:
         return values
+
+    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+        return quantize_weight(self.normal(shape, "bf16"), format)
 
 
 def alone(workload: Workload) -> Result:

@@ -2,6 +2,7 @@
 
 import gemmery as gm
 from gemmery.cli.benchmark.workloads import (
+    FOUR_BITS,
     Workload,
     dense,
     experts,
@@ -10,6 +11,7 @@ from gemmery.cli.benchmark.workloads import (
     grouped,
     invariant,
     narrow_weights,
+    quantized,
     scaled,
 )
 from gemmery.cli.problems import LAYOUTS
@@ -81,6 +83,12 @@ SUITES: dict[str, list[Workload]] = {
     ],
     "bf16x6": [dense(side, side, side, "f32", "tt", precision="bf16x6") for side in (4096, 8192)],
     "fp8-weights": [narrow_weights(m, n, k) for n, k in _WEIGHTS for m in (1, 16)],
+    "lowbit": [
+        quantized(m, n, k, format)
+        for format in (*FOUR_BITS, "e4m3", "int8")
+        for m in (1, 16, 64, 256, 4096)
+        for n, k in _WEIGHTS
+    ],
     "symmetric": [gram(8192, 8192, "bf16"), gram(4096, 4096, "bf16"), gram(2048, 8192, "bf16", batch=8)],
     "mma": [dense(4096, 4096, 4096, "bf16", config=gm.Config(mainloop="mma"))],
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,11 +12,14 @@ import gemmery as gm
 from gemmery.api.products import call_of
 from gemmery.cli.problems import Size
 from gemmery.interop import describe
-from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.arithmetic import ceil_div
+from gemmery.problem.coding import BAND_ROWS
+from gemmery.problem.dtypes import BF16, dtype_of
 from gemmery.problem.job import Job
 from gemmery.runtime.call import Call
 from gemmery.runtime.request import validate
 
+FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -25,6 +28,14 @@ class Arrays(Protocol):
 
     def holding(self, values: Any) -> Any:
         """A NumPy array's values."""
+
+    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+        """A normal bf16 weight, by `quantize_weight`."""
+
+
+def quantize_weight(weight: Any, format: str) -> Any:
+    """int4 has groups of 128, and the 8-bit formats a scale for each row."""
+    return gm.quantize(weight, format, block=None if format in FOUR_BITS else (1, None))
 
 
 @dataclass(frozen=True)
@@ -51,6 +62,13 @@ class _Untouched:
 
     def holding(self, values: Any) -> Any:
         return values
+
+    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+        rows, columns = shape
+        if format not in FOUR_BITS:
+            return gm.Scaled(self.normal(shape, format), self.normal((rows, 1), "f32"))
+        band = quantize_weight(np.zeros((BAND_ROWS, columns), BF16.numpy), format)
+        return replace(band, data=self.normal((ceil_div(rows, BAND_ROWS), band.data.shape[-1]), "i8"), rows=rows)
 
 
 def _matrix(arrays: Arrays, shape: Sequence[int], dtype: str, order: str) -> Any:
@@ -160,6 +178,13 @@ def narrow_weights(m: int, n: int, k: int) -> Workload:
         return (arrays.normal((m, k), "bf16"), arrays.normal((n, k), "e4m3").mT), {}
 
     return Workload(f"{Size(m, n, k)} bf16 by e4m3", Size(m, n, k).flops, make, "widened")
+
+
+def quantized(m: int, n: int, k: int, format: str) -> Workload:
+    def make(arrays: Arrays) -> Arguments:
+        return (arrays.normal((m, k), "bf16"), arrays.quantized((n, k), format).T), {}
+
+    return Workload(f"{Size(m, n, k)} bf16 by {format} weights", Size(m, n, k).flops, make, "quantized")
 
 
 def invariant(workload: Workload) -> Workload:

@@ -80,13 +80,8 @@ class Mma(Multistage):
         return instruction != (1, 1, 1) and instruction[0] != 64
 
     def elements(self, problem: Problem) -> tuple[DType, DType] | str:
-        a, b = problem.a.view, problem.bs[0].view
-        if (
-            a.dtype in HALVES
-            and problem.reuse_of_b < REUSE_THAT_REPAYS
-            and b.inner_axis == -1
-            and not problem.bs[0].coded
-        ):
+        a, b, coded = problem.a.view, problem.bs[0].view, problem.bs[0].coded
+        if a.dtype in HALVES and problem.reuse_of_b < REUSE_THAT_REPAYS and b.inner_axis == -1 and not coded:
             return a.dtype, b.dtype  # 8-bit weights stay as they are until they reach registers.
         return tensor_core_elements(problem)
 

@@ -25,9 +25,12 @@ struct Decoder {
 
   DEVICE void decode(u32 stage, u32, u32 band, int k, Fragment (&fragments)[Decoding::FRAGMENTS]) const {
 #pragma unroll
-    for (int i = 0; i < 4 * Decoding::FRAGMENTS; ++i)
-      fragments[i / 4][i % 4] = widened<B::Element>(
-          load<u16>(stage + B::OFFSET + tile_offset<B>(row(band, i % 2), k + i / 2 * 8 + lane() % 4 * 2)));
+    for (int i = 0; i < 4 * Decoding::FRAGMENTS; ++i) {
+      // A stage starts the swizzle anew, so a move along the line is one exclusive or.
+      const u32 first = stage + B::OFFSET + tile_offset<B>(row(band, i % 2), lane() % 4 * 2), along = k + i / 4 * 16;
+      const u32 address = (first ^ along % B::LINE) + tile_offset<B>(0, along / B::LINE * B::LINE + i / 2 % 2 * 8);
+      fragments[i / 4][i % 4] = widened<B::Element>(load<u16>(address));
+    }
   }
 
   static DEVICE Floats scales(u32 side, u32 band) {

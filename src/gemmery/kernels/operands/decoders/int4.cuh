@@ -27,7 +27,7 @@ struct Group {
   DEVICE bool is_plain() const {
     if constexpr (SAME<Scale, Half> || SAME<Scale, float>) return SAME<Scale, Half>;
     else if constexpr (TWO_PARTS) return fabsf(scales[0] + scales[1]) < 0x1p20f;
-    else return low == 0;
+    else return floats_of(high)[0] == scales[0] && floats_of(high)[1] == scales[1];
   }
 
   DEVICE u32 steps(u32 word, int p) const {
