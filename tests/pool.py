@@ -120,9 +120,9 @@ POOL = [
 ]
 
 
-def mixed(m, n, k, warps, wgmma=True, **more):
+def mixed(m, n, k, warps, wgmma=True, slices=1, **more):
     instruction = (64, m, 16) if wgmma else (16, 8, 16)
-    fields = {"tile": (m, n, k), "warps": (1, warps, 1), "instruction": instruction, "split_k": 1, **more}
+    fields = {"tile": (m, n, k), "warps": (1, warps, slices), "instruction": instruction, "split_k": 1, **more}
     return gm.Config(mainloop="mixed", **fields)
 
 
@@ -133,16 +133,16 @@ def in_cluster(parts):
 MIXED = {
     f"{kind} {dtype} {arch} {config.tile}": (kind, dtype, arch, config)
     for kind, dtype, arch, config in (
-        ("int4-128", "bf16", "sm_90", mixed(8, 128, 256, 8, False, **in_cluster(4))),
-        ("int4-row", "f16", "sm_90", mixed(16, 224, 256, 7, False, stages=3)),
+        ("int4-128", "bf16", "sm_90", mixed(8, 64, 512, 2, False, 4, **in_cluster(4))),
+        ("int4-row", "f16", "sm_90", mixed(16, 224, 256, 2, False, 4, stages=3)),
         ("int4-96", "bf16", "sm_90", mixed(256, 128, 64, 8)),
         ("int4-256s", "f16", "sm_90", mixed(128, 256, 64, 8, **in_cluster(3))),
         ("mxfp4", "bf16", "sm_90", mixed(64, 192, 128, 12, split_k="stream")),
-        ("nvfp4", "bf16", "sm_90", mixed(16, 32, 512, 2, False, **in_cluster(8))),
+        ("nvfp4", "bf16", "sm_90", mixed(16, 32, 512, 2, False, 2, **in_cluster(8))),
         ("nvfp4", "f16", "sm_80", mixed(32, 128, 128, 4, False, split_k=2)),
-        ("e4m3-row", "bf16", "sm_90", mixed(96, 128, 64, 8)),
-        ("e5m2-block", "bf16", "sm_90", mixed(64, 128, 128, 8, **in_cluster(2))),
-        ("i8-128", "f16", "sm_89", mixed(8, 64, 128, 4, False)),
+        ("e4m3-row", "bf16", "sm_90", mixed(96, 64, 128, 4, slices=2)),
+        ("e5m2-block", "bf16", "sm_90", mixed(64, 64, 256, 4, slices=2, **in_cluster(2))),
+        ("i8-128", "f16", "sm_89", mixed(8, 48, 512, 1, False, 4)),
     )
 }
 """By name: a kind of weight, as weights.py has them, the activations' type, the GPU and the kernel."""

@@ -71,12 +71,17 @@ class KernelSpec(Parts, ABC):
                 f"{self.stages} stages of this tile need {self.shared_bytes:,} bytes of shared memory, "
                 f"and a block on {self.target.name} has {self.target.shared_bytes:,}"
             )
-        if self.operands.promoted and SCALE_BLOCK % self.tile[2]:
+        if self.operands.promoted and SCALE_BLOCK % self.promoted_depth:
             yield f"accumulators are promoted every K step, so the tile's K must divide {SCALE_BLOCK}"
         if self.scheduler.splits_in_cluster and self.target.arch < HOPPER:
             yield f"clusters need sm_90, not {self.target.name}"
         if self.scheduler.splits_in_cluster and self.shared_bytes + WIDEST_ACCESS > self.target.shared_bytes:
             yield "its stages leave no room for the barrier of a cluster that splits K"
+
+    @property
+    def promoted_depth(self) -> int:
+        """How much of K is summed under one block scale."""
+        return self.tile[2]
 
     # ---- Resources
 

@@ -14,7 +14,7 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     own, shape = constants.mixed, situation.shape
     sms = kernels.clusters / kernels.resident
     sharing = np.minimum(kernels.resident, np.ceil(situation.items / sms))
-    fragments, eights = kernels.slots * kernels.k / 16, kernels.m / 8  # Of one warp.
+    fragments, eights = kernels.slots * kernels.k / kernels.slices / 16, kernels.m / 8  # Of one warp.
     warps = np.ceil(kernels.warps * sharing / 4) / sharing  # Of the fullest scheduler.
     multiplying = np.where(kernels.wgmma, own.wgmma_issue, eights * (own.mma_issue + own.ldmatrix / kernels.slots))
     promoting = kernels.promoted * kernels.slots * kernels.m / 2
@@ -33,5 +33,6 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     step = soft_max(own.overlap, *terms.values())
     elements = np.minimum(kernels.m, shape.m) * kernels.n
     storing = BandStore.terms(kernels, elements, constants) | epilogue.terms(kernels, elements, constants)
-    stored = sum(storing.values()) / sharing
+    adding = (kernels.slices > 1) * (own.meeting + own.slice * kernels.slices * kernels.slots * eights)
+    stored = (adding + sum(storing.values())) / sharing
     return TileCost(step, terms, stored, np.ceil(shape.k / kernels.k) * step + stored, np.zeros(1))

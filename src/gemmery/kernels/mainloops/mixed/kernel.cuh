@@ -6,6 +6,7 @@
 #include "epilogue/band_store.cuh"
 #include "mainloops/mixed/load.cuh"
 #include "mainloops/mixed/math.cuh"
+#include "mainloops/mixed/slices.cuh"
 
 DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
   Scheduler scheduler(params);
@@ -14,7 +15,8 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     prefetch_arguments<Pipeline::TILE_WARPS * WARP>(params, work, ptx::thread() - WARPGROUP);
     Accumulators accumulators = {};
     sum(ring, Steps(work).count, math_warp, accumulators);
-    if (!combine<float, Pipeline::TILE_WARPS, 1>(params, math_warp, accumulators)) break;
+    if (!add_slices(math_warp, accumulators.slots)) continue;
+    if (!combine<float, WARPS_N, 1>(params, math_warp, accumulators)) break;
     store_bands<Pipeline::BANDS>(params, work, 16 * Pipeline::BANDS * math_warp, accumulators);
   }
 }

@@ -21,25 +21,32 @@ class Tile(NamedTuple):
     m: int
     width: int
     """The N of all Bs together."""
-    k: int
-    """For 4-bit weights. Steps of 8-bit ones are half as long, down to 64."""
+    slice: int
+    """Each warp's K in a step of 4-bit weights. That of 8-bit ones is half as long, down to 64."""
     warps: int
+    slices: int = 1
+    """The warps along N, and along K."""
 
 
 WGMMA_TILES = (
-    *(Tile(m, n, 256, n // 16) for m in (16, 32) for n in (64, 128, 192, 256)),
-    *(Tile(64, n, 128, n // 16) for n in (64, 128, 192, 256)),
-    *(Tile(m, 256, 128, 8) for m in (16, 32, 64)),
+    *(Tile(m, n, 128, n // 16) for m in (32, 64) for n in (64, 128, 192, 256)),
+    *(Tile(m, n, k, n // 16, s) for m in (32, 64) for n, k, s in ((64, 128, 2), (64, 64, 4), (128, 128, 2))),
+    Tile(64, 256, 128, 8),
+    Tile(128, 64, 64, 4, 2),
     *(Tile(m, n, 128, n // 16) for m in (96, 128) for n in (64, 128, 192)),
-    *(Tile(m, 256, 64, 8) for m in (96, 128)),
-    Tile(128, 256, 128, 8),
+    Tile(128, 256, 64, 8),
     *(Tile(192, n, 64, n // 16) for n in (128, 192)),
     Tile(256, 128, 64, 8),
 )
+_THIN = (
+    *((32, 128, 1, 8), (32, 128, 2, 4), (32, 128, 2, 8), (48, 128, 3, 4), (48, 128, 1, 8), (48, 128, 1, 4)),
+    *((64, 128, 2, 4), (64, 128, 4, 2), (64, 128, 4, 4), (64, 256, 4, 1), (96, 128, 3, 4), (96, 128, 2, 4)),
+    *((112, 64, 1, 8), (112, 128, 1, 4), (128, 128, 4, 2), (128, 128, 4, 4), (128, 256, 8, 1), (192, 128, 4, 2)),
+    *((224, 64, 2, 4), (224, 256, 7, 1), (224, 128, 7, 2), (256, 256, 8, 1), (256, 128, 4, 2)),
+)
 MMA_TILES = (
-    *(Tile(m, n, 256, n // 16) for m in (8, 16) for n in (64, 96, 112, 128, 192, 224, 256)),
-    *(Tile(m, n, 256, n // 32) for m in (8, 16, 32) for n in (128, 224, 256)),
-    *(Tile(m, n, 512, n // 16) for m in (8, 16) for n in (32, 64)),
+    *(Tile(m, *rest) for m in (8, 16) for rest in _THIN),
+    *(Tile(32, *rest) for rest in ((32, 64, 1, 8), (48, 64, 1, 8), (64, 128, 2, 4), (96, 64, 2, 4), (224, 128, 7, 1))),
 )
 WIDE_MMA_TILES = (Tile(32, 128, 128, 4), Tile(64, 128, 64, 4), Tile(64, 256, 64, 8), Tile(96, 256, 64, 8))
 """For GPUs that have no wgmma."""
@@ -108,8 +115,9 @@ def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, Triple, bool]]:
         return [(config.tile, warps, wgmma) for wgmma in (True, False)[not hopper :] for warps in grids]
     shapes = []
     for wgmma, tiles in ((True, WGMMA_TILES * hopper), (False, MMA_TILES + WIDE_MMA_TILES * (not hopper))):
-        for m, width, k, warps in tiles:
+        for m, width, k, warps, slices in tiles:
             bands = max(1, width // BAND_ROWS // operands.bs)
             k = SCALE_BLOCK if operands.promoted else k if operands.b.coding else max(64, k // 2)
-            shapes.append(((m, bands * BAND_ROWS, k), config.warps or (1, min(warps, bands), 1), wgmma))
+            own = config.warps or (1, min(warps, bands), slices)
+            shapes.append(((m, bands * BAND_ROWS, k * own[2]), own, wgmma))
     return shapes

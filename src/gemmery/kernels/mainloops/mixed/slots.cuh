@@ -6,6 +6,8 @@
 
 #include "operands/decoders/pairs.cuh"
 
+// Warps stand along N, and then along K, where each takes a slice of every step.
+constexpr u32 WARPS_N = Pipeline::TILE_WARPS / Pipeline::SLICES;
 constexpr int SLOTS = Operands::BS * Pipeline::BANDS;
 using Fragments = Fragment[SLOTS][Decoding::FRAGMENTS];
 // Four for each 8 of the tile's rows: two adjacent rows, for one of the thread's columns and then for the other.

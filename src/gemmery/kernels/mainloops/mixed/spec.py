@@ -46,15 +46,15 @@ class MixedSpec(KernelSpec):
 
     def _faults(self) -> Iterator[str]:
         (m, n, k), (down, across, along) = self.tile, self.warps
-        if (down, along) != (1, 1) or across > MAX_WARPS or (self.wgmma and across % 4):
-            yield f"math warps stand along N, as in (1, 8, 1): up to {MAX_WARPS}, and for wgmma in groups of 4"
+        if down != 1 or across * along > MAX_WARPS or (self.wgmma and across % 4):
+            yield f"up to {MAX_WARPS} math warps stand along N and K, as in (1, 4, 2), and for wgmma in fours along N"
         if n % (BAND_ROWS * across) or n * self.operands.bs > BAND_ROWS * MAX_BANDS:
             most = BAND_ROWS * MAX_BANDS // self.operands.bs
             yield f"the tile's N must be a multiple of {BAND_ROWS * across} with these warps, up to {most}"
         if m % 8 or m > MAX_WIDTH:
             yield f"the tile's M must be a multiple of 8, up to {MAX_WIDTH}"
-        if k not in (64, 128, 256, 512):
-            yield "the tile's K must be 64, 128, 256 or 512"
+        if k & (k - 1) or k % along or self.slice not in (64, 128, 256)[: 3 - self.wgmma]:
+            yield "the tile's K must be a power of two, of which each warp takes 64, 128, or without wgmma 256"
         if not self.operands.b.coding and n > LONGEST_BOX:
             yield f"the tile's N may be {LONGEST_BOX} at most for 8-bit weights"
         if self.spare_registers < -WORKING_REGISTERS // 2 or m // 2 + 32 > self._launch_registers(1):
@@ -79,7 +79,20 @@ class MixedSpec(KernelSpec):
 
     @property
     def threads(self) -> int:
-        return WARPGROUP + WARP * self.warps[1]
+        return WARPGROUP + WARP * self.math_warps
+
+    @property
+    def math_warps(self) -> int:
+        return math.prod(self.warps)
+
+    @property
+    def slice(self) -> int:
+        """What one warp takes of each step's K."""
+        return self.tile[2] // self.warps[2]
+
+    @property
+    def promoted_depth(self) -> int:
+        return self.slice
 
     @property
     def bands(self) -> int:
@@ -92,8 +105,8 @@ class MixedSpec(KernelSpec):
 
     @property
     def fragments(self) -> int:
-        """How many a slot decodes at a time. wgmma needs two sets of them, and so two turns in each step."""
-        return 4 if self.slots == 1 and (self.tile[2] > BLOCK_K or not self.wgmma) and self.tile[0] < 192 else 2
+        """How many a slot decodes at a time. ptxas serialises wgmma unless a step has exactly two turns."""
+        return self.slice // 32 if self.wgmma else 4 if self.slots == 1 else 2
 
     @property
     def uses_tma(self) -> bool:
@@ -120,7 +133,7 @@ class MixedSpec(KernelSpec):
     def _wanted_blocks(self) -> int:
         """Several on a multiprocessor hide each other's start and end."""
         needed = max(self._needed_registers, 72 * self.thread_loads)
-        smallest = (self.wanted_stages or FEW_STAGES) * (self.stage_bytes + self.side_bytes) + BARRIER_BYTES
+        smallest = (self.wanted_stages or FEW_STAGES) * (self.stage_bytes + self.side_bytes) + self._fixed_bytes
         fitting = (blocks for blocks in range(1, MAX_RESIDENT + 1) if self._launch_registers(blocks) >= needed)
         return max(1, min(max(fitting, default=1), self.target.blocks_that_fit(smallest)))
 
@@ -131,7 +144,7 @@ class MixedSpec(KernelSpec):
     @cached_property
     def registers(self) -> tuple[int, int]:
         """For each load thread and each math thread, or zeros where nobody gives any up."""
-        launch, groups, load = self._launch_registers(1), self.warps[1] // 4, 72 if self.thread_loads else 32
+        launch, groups, load = self._launch_registers(1), self.math_warps // 4, 72 if self.thread_loads else 32
         if not self.wgmma or groups == 1 or self._needed_registers + 16 <= launch:
             return 0, 0
         each = min(232, (launch * (1 + groups) - load) // groups // 8 * 8)
@@ -141,7 +154,7 @@ class MixedSpec(KernelSpec):
     def spare_registers(self) -> int:
         return (self.registers[1] or self._launch_registers(1)) - self._needed_registers
 
-    # ---- Shared memory: the stages, the barriers, and each stage's side arrays
+    # ---- Shared memory: the stages, the barriers, the slices' sums, and each stage's side arrays
 
     @cached_property
     def _shared_tiles(self) -> tuple[SharedTile, SharedTile]:
@@ -166,18 +179,26 @@ class MixedSpec(KernelSpec):
     def side_bytes(self) -> int:
         (_, n, k), operands = self.tile, self.operands
         if coding := operands.b.coding:
-            records = n * operands.bs // BAND_ROWS * k // math.gcd(coding.group, k)
+            records = n * operands.bs // BAND_ROWS * k // math.gcd(coding.group, self.slice)
             return round_up(records * coding.record_bytes, WIDEST_ACCESS)
-        return operands.block_scaled * n * operands.bs * F32.size
+        return operands.block_scaled * n * operands.bs * self.warps[2] * F32.size
+
+    @property
+    def _warp_bytes(self) -> int:
+        return WARP * self.slots * self.tile[0] // 2 * F32.size
+
+    @property
+    def _fixed_bytes(self) -> int:
+        return BARRIER_BYTES + (self.math_warps - self.warps[1]) * self._warp_bytes
 
     @cached_property
     def stages(self) -> int:
-        room = self.target.bytes_that_admit(self._wanted_blocks - 1) - 1 - BARRIER_BYTES - WIDEST_ACCESS
+        room = self.target.bytes_that_admit(self._wanted_blocks - 1) - 1 - self._fixed_bytes - WIDEST_ACCESS
         return self.wanted_stages or max(2, min(MAX_STAGES, room // (self.stage_bytes + self.side_bytes)))
 
     @property
     def shared_bytes(self) -> int:
-        return self.stages * (self.stage_bytes + self.side_bytes) + BARRIER_BYTES
+        return self.stages * (self.stage_bytes + self.side_bytes) + self._fixed_bytes
 
     @cached_property
     def store(self) -> BandStore:
@@ -185,21 +206,22 @@ class MixedSpec(KernelSpec):
 
     @property
     def exchange(self) -> Exchange:
-        return Exchange(self.warps[1], WARP * self.slots * self.tile[0] // 2 * F32.size, self.stages * self.stage_bytes)
+        return Exchange(self.warps[1], self._warp_bytes, self.stages * self.stage_bytes)
 
     @property
     def prefetch_bytes(self) -> int:
-        return self.uses_tma * (64 << 10)
+        return self.uses_tma * 2 * self.tile_bytes[1]
 
     # ---- Cost
 
     def tile_features(self) -> dict[str, float]:
         return super().tile_features() | {
             "wgmma": self.wgmma,
-            "warps": self.warps[1],
+            "warps": self.math_warps,
+            "slices": self.warps[2],
             "slots": self.slots,
-            "turns": self.tile[2] / 16 / self.fragments,
-            "decoding": decoders.instructions_of(self.operands.b),
+            "turns": self.slice / 16 / self.fragments,
+            "decoding": decoders.instructions_of(self.operands.b, self.slice),
             "copies": self.copy_accesses([0] * self.thread_loads + [1] * (not self.uses_tma)),
             "crowds": self.resident_blocks == 1,
         }
@@ -218,20 +240,22 @@ class MixedSpec(KernelSpec):
             "BANDS": self.bands,
             "A_IN_REGISTERS": True,
             "PINGPONG": False,
-            "TILE_WARPS": self.warps[1],
+            "TILE_WARPS": self.math_warps,
+            "SLICES": self.warps[2],
+            "SLICES_OFFSET": barriers + BARRIER_BYTES,
             "TMA_LOADS": self.uses_tma,
             "THREAD_LOADS": self.thread_loads,
             "LOAD_WARPS": 4 if self.thread_loads or self.operands.has_side_arrays else 2,
             "LOAD_REGISTERS": self.registers[0],
             "MATH_REGISTERS": self.registers[1],
             "BARRIERS_OFFSET": barriers,
-            "SIDE_OFFSET": barriers + BARRIER_BYTES,
+            "SIDE_OFFSET": barriers + self._fixed_bytes,
             "SIDE_BYTES": self.side_bytes,
         }
-        more = {"FRAGMENTS": self.fragments, "SIDE_COPIERS": 2 * WARP}
+        more = {"FRAGMENTS": self.fragments, "SLICE": self.slice, "SIDE_COPIERS": 2 * WARP}
         return {
             **structs(Pipeline=pipeline),
-            **decoders.provided_for(self.operands.b, self.operands.a.element, self.tile[2], more),
+            **decoders.provided_for(self.operands.b, self.operands.a.element, self.slice, more),
             "Multiply": include(f"mainloops/mixed/{'wgmma' if self.wgmma else 'mma'}.cuh"),
         }
 

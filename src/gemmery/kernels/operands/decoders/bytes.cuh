@@ -7,6 +7,8 @@
 #include "operands/decoders/pairs.cuh"
 #include "operands/promote.cuh"
 
+constexpr u32 ALL_ROWS = Operands::BS * Tile::N;
+
 struct Decoder {
   static constexpr float UNSCALE = 1;
 
@@ -23,23 +25,26 @@ struct Decoder {
     }
   }
 
-  DEVICE void decode(u32 stage, u32, u32 band, int k, Fragment (&fragments)[Decoding::FRAGMENTS]) const {
+  DEVICE void decode(u32 stage, u32, u32 band, u32 slice, int k, Fragment (&fragments)[Decoding::FRAGMENTS]) const {
 #pragma unroll
     for (int i = 0; i < 4 * Decoding::FRAGMENTS; ++i) {
       // A stage starts the swizzle anew, so a move along the line is one exclusive or.
-      const u32 first = stage + B::OFFSET + tile_offset<B>(row(band, i % 2), lane() % 4 * 2), along = k + i / 4 * 16;
+      const u32 first = stage + B::OFFSET + tile_offset<B>(row(band, i % 2), slice * Decoding::SLICE + lane() % 4 * 2);
+      const u32 along = k + i / 4 * 16;
       const u32 address = (first ^ along % B::LINE) + tile_offset<B>(0, along / B::LINE * B::LINE + i / 2 % 2 * 8);
       fragments[i / 4][i % 4] = widened<B::Element>(load<u16>(address));
     }
   }
 
-  static DEVICE Floats scales(u32 side, u32 band) {
+  static DEVICE Floats scales(u32 side, u32 band, u32 slice) {
+    side += 4 * ALL_ROWS * slice;
     return {load<float>(side + 4 * row(band, 0)), load<float>(side + 4 * row(band, 1))};
   }
 };
 
-// A scale for each row.
+// A scale for each row and slice. Slices past the end take the last one: their sums are zero.
 struct Side {
+  static constexpr u32 COUNT = ALL_ROWS * Tile::K / Decoding::SLICE;
   const Work& work;
 
   DEVICE Side(const Params&, const Work& work) : work(work) {}
@@ -47,10 +52,13 @@ struct Side {
   DEVICE void copy(u32 side, int k) const {
     if constexpr (B::SCALE_GRAIN > 0) {
 #pragma unroll
-      for (u32 first = 0; first < Operands::BS * Tile::N; first += Decoding::SIDE_COPIERS)
-        if (const u32 row = first + ptx::thread() % Decoding::SIDE_COPIERS; row < Operands::BS * Tile::N)
-          copy_scale<B::Scale>(side + 4 * row,
-                               scale_address<B>(work, 1 + row / Tile::N, work.n + row % Tile::N, work.problem->n, k));
+      for (u32 first = 0; first < COUNT; first += Decoding::SIDE_COPIERS) {
+        const u32 i = first + ptx::thread() % Decoding::SIDE_COPIERS, row = i % ALL_ROWS;
+        const int column = min_of<int>(k + i / ALL_ROWS * Decoding::SLICE, work.k_end - 1);
+        if (i < COUNT)
+          copy_scale<B::Scale>(side + 4 * i, scale_address<B>(work, 1 + row / Tile::N, work.n + row % Tile::N,
+                                                              work.problem->n, column));
+      }
     }
   }
 

@@ -1,6 +1,6 @@
 // The decoder of 4-bit weights in a stage of shared memory. `B` is their codes, with a line for each band.
 //
-// A decoder serves one band for one step, and is asked for its fragments in order. `Side` copies the stage's side
+// A decoder serves one band for one slice of a step, and is asked for its fragments in order. `Side` copies the stage's side
 // arrays, with SIDE_COPIERS threads.
 
 #include <B>
@@ -20,16 +20,18 @@ struct Decoder {
   // Whether this thread has its two rows the other way round.
   static DEVICE bool swaps_rows() { return false; }
 
-  DEVICE void decode(u32 stage, u32 side, u32 band, int k, Fragment (&fragments)[COUNT]) {
-    if (k % 64 == 0) words = load<Vector<u32, 4>>(stage + B::OFFSET + tile_offset<B>(band, k) + 16 * lane());
+  DEVICE void decode(u32 stage, u32 side, u32 band, u32 slice, int k, Fragment (&fragments)[COUNT]) {
+    stage += B::OFFSET + tile_offset<B>(band, slice * Decoding::SLICE) + 16 * lane();
+    side += band * BAND_SIDE_BYTES + slice * (Decoding::SLICE / Decoding::GRAIN) * Decoding::RECORD_BYTES;
+    if (k % 64 == 0) words = load<Vector<u32, 4>>(stage + tile_offset<B>(0, k));
 #pragma unroll
     for (int i = 0; k % Decoding::GRAIN == 0 && i < GROUPS; ++i)
-      groups[i] = {side + band * BAND_SIDE_BYTES + (k / Decoding::GRAIN + i) * Decoding::RECORD_BYTES, lane() / 4 * 2};
+      groups[i] = {side + (k / Decoding::GRAIN + i) * Decoding::RECORD_BYTES, lane() / 4 * 2};
     decode_words(&words[k % 64 / 16], groups, fragments);
   }
 
   // What a step's sums must still be multiplied by, if they are promoted.
-  static DEVICE Floats scales(u32, u32) { return {1, 1}; }
+  static DEVICE Floats scales(u32, u32, u32) { return {1, 1}; }
 };
 
 // Each band has a few threads of its own. Records past the edge are zeros.

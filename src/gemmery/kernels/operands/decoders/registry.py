@@ -28,11 +28,11 @@ _OF_CODES = {INT4: Decoder("int4", 15, 4), MXFP4: Decoder("mxfp4", 15, 5), NVFP4
 _OF_BYTES = {I8: Decoder("bytes", 22), E4M3: Decoder("bytes", 22), E5M2: Decoder("bytes", 22)}
 
 
-def instructions_of(load: Load) -> float:
+def instructions_of(load: Load, depth: int) -> float:
     if not load.coding:
         return _OF_BYTES[load.source].instructions
     own = _OF_CODES[load.coding.format]
-    return own.instructions + own.group_instructions * 16 / load.coding.group
+    return own.instructions + own.group_instructions * 16 / math.gcd(load.coding.group, depth)
 
 
 def _digits(bits: tuple[int, ...]) -> int:
@@ -40,7 +40,7 @@ def _digits(bits: tuple[int, ...]) -> int:
 
 
 def provided_for(load: Load, element: DType, depth: int, more: Definitions) -> Provided:
-    """`Decoding`, `Decoder` and `Group`, for steps of `depth` along K."""
+    """`Decoding`, `Decoder` and `Group`, for warps that take `depth` at a time along K."""
     if not (coding := load.coding):
         header = include(f"operands/decoders/{_OF_BYTES[load.source].header}.cuh")
         return structs(Decoding={"Element": element, **more}) | {"Decoder": header}
