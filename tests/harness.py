@@ -3,7 +3,7 @@
 import functools
 import threading
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
@@ -116,6 +116,10 @@ def map_arrays(function, value):
         return {key: map_arrays(function, item) for key, item in value.items()}
     if isinstance(value, gm.Scaled):
         return gm.Scaled(map_arrays(function, value.values), map_arrays(function, value.scale))
+    if isinstance(value, gm.LowBit):
+        return replace(
+            value, **{name: map_arrays(function, getattr(value, name)) for name in ("data", "scale", "order")}
+        )
     if isinstance(value, gm.Gathered):
         return gm.Gathered(function(value.values), function(value.index), axis=value.axis)
     if isinstance(value, gm.Mapped):

@@ -196,7 +196,8 @@ def test_what_has_no_gradient_raises(device):
     eight = a.detach().to(torch.float8_e4m3fn)
     for call in (
         lambda: gm.matmul(a, a, out=torch.empty_like(a)),
-        lambda: gm.matmul(a, eight),
+        lambda: gm.matmul(a, a.to(eight.dtype)),
+        lambda: gm.matmul(a, gm.Scaled(eight, a[:1])),
         lambda: gm.matmul(a, gm.Scaled(a.detach(), 2.0)),
         lambda: gm.matmul(a, a, out_dtype="e4m3"),
         lambda: gm.quantize(a),

@@ -122,6 +122,8 @@ class Plan:
         places = Places.of(planned.signature)
         if Places.of(given.signature) != places or given.signature.partitions != planned.signature.partitions:
             raise ShapeError(f"the plan is for {_inputs_of(planned.signature)}, but got {_inputs_of(given.signature)}")
+        if [b.coded for b in given.signature.operands] != [b.coded for b in planned.signature.operands]:
+            raise ShapeError("b is not of the format, group, shape or orientation that the plan is for")
         for ours, theirs in zip(planned.members, given.members, strict=True):
             for label, want, got in zip(places.labels, ours.views, theirs.views, strict=True):
                 if got.dtype is not want.dtype:

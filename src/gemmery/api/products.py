@@ -14,7 +14,7 @@ from gemmery.runtime.call import Call, Options, bind, bind_grouped, bind_matmul,
 from gemmery.runtime.frameworks import BARE_PRODUCTS
 
 Array = Any
-"""NumPy's, PyTorch's, CuPy's or JAX's. An operand may also be a gm.Scaled or a gm.Mapped."""
+"""NumPy's, PyTorch's, CuPy's or JAX's. An operand may also be a gm.Scaled, Mapped or Gathered, and b a gm.LowBit."""
 _NO_ARGS = ()
 _new = tuple.__new__
 

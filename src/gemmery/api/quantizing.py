@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.expr.recording import NUMBER_TYPES
@@ -14,10 +14,15 @@ from gemmery.problem.quantization import TARGET_TYPES
 from gemmery.problem.signature import QUANTIZE, OperandSignature, Signature
 from gemmery.runtime.call import Call
 
+LOW_BIT_FORMATS = INT4, MXFP4, NVFP4
+Block = tuple[int | None, int | None]
 
-def quantize(
-    x: Any, dtype: Any = "float8_e4m3fn", *, block: tuple[int | None, int | None] | None = None, scale: Any = None
-) -> Any:
+
+@overload
+def quantize(x: Any, dtype: Literal["int4", "mxfp4", "nvfp4"], *, block: Block | None = None) -> LowBit: ...
+@overload
+def quantize(x: Any, dtype: Any = ..., *, block: Block | None = None, scale: Any = None) -> Scaled: ...
+def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None, scale: Any = None) -> Scaled | LowBit:
     """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
 
     `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
@@ -34,7 +39,7 @@ def quantize(
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
     if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
         raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
-    if isinstance(dtype, str) and (format := dtype.strip().lower()) in (INT4, MXFP4, NVFP4):
+    if isinstance(dtype, str) and (format := dtype.strip().lower()) in LOW_BIT_FORMATS:
         from gemmery.lowbit import encoding
 
         if scale is not None:
@@ -43,8 +48,7 @@ def quantize(
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
         raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
-    if not isinstance(dtype, str):
-        dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES).name
+    dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES, LOW_BIT_FORMATS).name
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         transposed = Scaled(x, scale).mT
@@ -53,9 +57,7 @@ def quantize(
         QUANTIZE,
         (OperandSignature(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
         numbers=1,
-        out_dtypes=(dtype, "float32")
-        if scale is None or dtype_of(dtype, "quantize's dtype", TARGET_TYPES) is I8
-        else (dtype,),
+        out_dtypes=(dtype, "float32") if scale is None or dtype == I8.name else (dtype,),
         block=block and tuple(block),
     )
     values, *found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))

@@ -1,4 +1,4 @@
-"""The backward pass of a product with plain operands and whole results, for members whose results were used alike.
+"""The backward pass of a product with no gathers and whole results, for members whose results were used alike.
 
 It runs the epilogue's derivative as the epilogue of a product with K = 0, unless that only passes a gradient on.
 Arrays are handled in columns: one of each member of a group, or just one.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from gemmery.errors import ConfigError
 from gemmery.expr.derivative import Rule, as_function, pullback, replay, values_of
 from gemmery.expr.program import INPUT, Program
-from gemmery.interop import is_column_major
+from gemmery.interop import frozen, is_column_major
 from gemmery.interop.epilogue_gradient import Differentiated, backward_program
 from gemmery.problem import dtypes
 from gemmery.problem.dtypes import dtype_of
@@ -70,6 +70,9 @@ class Backward:
         self.columns, self.members = columns, len(columns[0])
         self.products = len(self.signature.operands) - 1
         self.a, self.bs = self.columns[0], self.columns[1 : 1 + self.products]
+        self.is_frozen = frozen.has_frozen_bs(call)
+        if self.is_frozen:
+            self.bs = [frozen.weights_of(call, columns, 1 + p) for p in range(self.products)]
         self.dtype, self.ends = self.a[0].dtype, None
         self.places, self.product = Places.of(self.signature), product_of(self.signature, self.bs[0][0].shape)
         self.ragged_rows = self.product.cuts_rows
@@ -154,7 +157,11 @@ class Backward:
     ) -> list[Column]:
         """Runs a product with K = 0, whose whole results have this shape."""
         empty_a = [a[..., :0] for a in self.a]
-        empty_b = [b[..., :0, :] if len(b.shape) > 1 else b[:0] for b in self.bs[0]]
+        if self.is_frozen:
+            shapes = [(*b.shape[:-2], 0, b.shape[-1]) if len(b.shape) > 1 else (0,) for b in self.bs[0]]
+            empty_b = [self.library.ones(self.a[0], each) for each in shapes]
+        else:
+            empty_b = [b[..., :0, :] if len(b.shape) > 1 else b[:0] for b in self.bs[0]]
         if self.product.cuts_k:
             empty_a = [self.library.ones(self.a[0], (*shape[:2], 0))]
         return self._multiply(empty_a, empty_b, self.ragged_rows, args=args, epilogue=epilogue, out_dtype=types)
@@ -205,10 +212,20 @@ class Backward:
             return [self.a[0][None]], b, [of_products[0].reshape((*shape[:-1], 1, shape[-1]))]
         return self.a, b, of_products if self.members > 1 else [of_products[0].reshape(shape)]
 
+    def _for_a(self, of_product: Column, b: Column) -> tuple[Column, Column]:
+        """A quantised B may have to hand its scales to the gradient."""
+        if not self.is_frozen:
+            return of_product, b
+        b, factors = frozen.for_gradient(b, dtype_of(self.dtype, "a"), self.product.cuts_k)
+        if factors:
+            args = of_product, [each[..., 0, :] for each in factors] if len(self.a[0].shape) == 1 else factors
+            (of_product,) = self.over_results(lambda _, g, s: g * s, args, of_product[0].shape, (self.dtype,))
+        return of_product, b
+
     def _of_a(self, of_products: dict[int, Column]) -> Column:
         by_k, terms = self.product.cuts_k, []
         for p, of_product in of_products.items():
-            a, b, gradient = self._matrices(of_product, self.bs[p])
+            a, b, gradient = self._matrices(*self._for_a(of_product, self.bs[p]))
             if by_k:  # Each slice of K is a group of rows of the transpose.
                 terms.append((self._operand(1 + p, b, False), _transposed(gradient)))
             else:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from gemmery.errors import ConfigError
 from gemmery.expr.derivative import Rule, traced_rules
 from gemmery.expr.program import INPUT, OPS, Program
-from gemmery.interop import plain_forms
+from gemmery.interop import frozen, plain_forms
 from gemmery.interop.backward import Backward, Library, columns_of
 from gemmery.interop.epilogue_gradient import (
     Differentiated,
@@ -54,9 +54,18 @@ def rules_of(call: Call, conventions: Mapping[str, Callable[..., Any]]) -> tuple
 def _differentiated(call: Call, tape: Tape) -> Differentiated:
     """Raises, in the forward pass, for what the backward pass could not do."""
     signature, products = call.signature, len(call.signature.operands) - 1
-    if signature.product == QUANTIZE or any(operand.is_scaled for operand in signature.operands):
+    places, is_frozen = Places.of(signature), frozen.has_frozen_bs(call)
+
+    def needs(place: int | None) -> bool:
+        return place is not None and any(tape.needed[place * call.members :][: call.members])
+
+    if is_frozen:
+        is_refused = any([needs(place) for place in (*places.operands[1:], *places.scales)])
+    else:
+        is_refused = signature.product == QUANTIZE or any(operand.is_scaled for operand in signature.operands)
+    if is_refused:
         raise ConfigError("quantised operands have no gradient: detach them, or stop gradients around the call")
-    a, b = (call.inputs[index * call.members].dtype for index in (0, 1))
+    a, b = (call.inputs[index * call.members].dtype for index in (0, 0 if is_frozen else 1))
     types = [
         dtype_of(given, "a type") for given in (a, b, *(a if each is None else each for each in signature.out_dtypes))
     ]
@@ -71,7 +80,7 @@ def _differentiated(call: Call, tape: Tape) -> Differentiated:
     for operand in signature.operands:
         if operand.function:
             forward_program(Differentiated(operand.function, 1, (True,), tape.rules, len(call.numbers)))
-    of_args = [any(tape.needed[place * call.members :][: call.members]) for place in Places.of(signature).args]
+    of_args = [needs(place) for place in places.args]
     identity = Program(tuple((INPUT, (index,)) for index in range(products)), tuple(range(products)))
     found = Differentiated(
         signature.epilogue or identity, products, (*[True] * products, *of_args), tape.rules, len(call.numbers)
@@ -134,7 +143,8 @@ def backward(
             [[column[member] for member in members] for column in columns_of(arrays, count)]
             for arrays in (call.inputs, saved, of_results)
         )
-        for index, column in Backward(library, call, inputs).gradients(epilogue, own_saved, given, needs).items():
+        own = call._replace(signature=call.signature.of_members(members))
+        for index, column in Backward(library, own, inputs).gradients(epilogue, own_saved, given, needs).items():
             found.update(zip((index * count + member for member in members), column, strict=True))
     return [
         None if not needed else found[index] if index in found else library.zeros_like(call.inputs[index])

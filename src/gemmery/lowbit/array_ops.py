@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache, partial
+from typing import Any, NoReturn
 
 import numpy as np
 
-from gemmery.errors import DeviceError, DTypeError, ShapeError
+from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
 from gemmery.problem.dtypes import FP8, dtype_of
 
 HOST_SLAB, GPU_SLAB = 1 << 19, 1 << 24
 """How many weights to take at a time: few enough for a processor's cache, and enough to repay a launch."""
 _BYTE_FLOATS = tuple(each.name for each in FP8)
+
+
+def _refuse_gradient(*_: Any) -> NoReturn:
+    raise ConfigError("quantised operands have no gradient: detach them, or stop gradients around the call")
 
 
 def type_name(array: Any) -> str:
@@ -47,6 +51,14 @@ class ArrayOps:
 
     def with_float64(self) -> AbstractContextManager[Any]:
         return nullcontext()
+
+    def run(self, function: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+        """function(self, *arrays, **settings). JAX compiles it whole, since it would otherwise compile each step."""
+        return function(self, *arrays, **settings)
+
+    def constant(self, array: Any) -> Any:
+        """Raises if its gradient is asked for."""
+        return array
 
     def dtype(self, name: str) -> Any:
         return np.dtype(name) if hasattr(np, name) else dtype_of(name, "a type").numpy
@@ -145,8 +157,18 @@ class _Jax(ArrayOps):
     def with_float64(self) -> AbstractContextManager[Any]:
         return self.jax.enable_x64(True)  # type: ignore[no-any-return]
 
+    def constant(self, array: Any) -> Any:
+        identity = self.jax.custom_jvp(lambda x: x)
+        identity.defjvp(_refuse_gradient)
+        return identity(array)
+
     def cast(self, array: Any, name: str) -> Any:
-        return array.astype(self.dtype(name))
+        cast = array.astype(self.dtype(name))
+        # XLA may skip a rounding whose result is widened again.
+        return self.jax.lax.optimization_barrier(cast) if name in ("float16", "bfloat16") else cast
+
+    def run(self, function: Callable[..., Any], *arrays: Any, **settings: Any) -> Any:
+        return _jitted(function, **settings)(*arrays)
 
     def bits(self, array: Any, name: str) -> Any:
         return array.view(self.dtype(name))
@@ -162,6 +184,12 @@ class _Jax(ArrayOps):
         return self.xp.concatenate(flat).reshape(shape) if flat else self.empty(shape, name)
 
 
+@lru_cache(maxsize=256)
+def _jitted(function: Callable[..., Any], **settings: Any) -> Any:
+    ops = _Jax(None)
+    return ops.jax.jit(partial(function, ops, **settings))
+
+
 class _PyTorch(ArrayOps):
     def __init__(self, like: Any) -> None:
         import torch
@@ -175,6 +203,9 @@ class _PyTorch(ArrayOps):
 
     def scope(self) -> AbstractContextManager[Any]:
         return self.xp.no_grad()  # type: ignore[no-any-return]
+
+    def constant(self, array: Any) -> Any:
+        return _refuse_gradient() if array.requires_grad and self.xp.is_grad_enabled() else array
 
     def dtype(self, name: str) -> Any:
         return getattr(self.xp, name)
@@ -238,8 +269,8 @@ def ops_for(**arrays: Any) -> ArrayOps:
 
 
 def check_type(label: str, array: Any, *names: str) -> None:
-    if type_name(array) not in names:
-        raise DTypeError(f"{label} is {type_name(array)}, but must be {' or '.join(names)}")
+    if (found := "missing" if array is None else type_name(array)) not in names:
+        raise DTypeError(f"{label} is {found}, but must be {' or '.join(names)}")
 
 
 def check_shape(label: str, array: Any, shape: Sequence[int], reason: str) -> None:

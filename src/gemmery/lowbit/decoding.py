@@ -50,7 +50,7 @@ def _levels(ops: ArrayOps, format: str, zeros: Any, wide: DType) -> Any:
 
 
 def slab_values(
-    ops: ArrayOps, bands: Any, coding: Coding, shape: tuple[int, int], factor: Any, dtype: DType, held: DType
+    ops: ArrayOps, bands: Any, factor: Any, coding: Coding, shape: tuple[int, int], dtype: DType, held: DType
 ) -> Any:
     """In the stored order of columns, rounded to `dtype` and held as `held`. Each group's 16 values are a table."""
     scales, zeros = records_of(ops, bands, coding, *shape)
@@ -68,15 +68,15 @@ def slab_values(
 
 def dense_of_low_bit(weight: LowBit, dtype: DType) -> Any:
     ops, batch, columns = ops_of_weight(weight), tuple(weight.data.shape[:-2]), weight.columns
-    shape = *batch, weight.rows, columns
+    shape, scale = (*batch, weight.rows, columns), None if weight.scale is None else ops.constant(weight.scale)
     with ops.scope():
         data = stacked(ops, weight.data, batch)
-        factor = None if weight.scale is None else stacked(ops, weight.scale, batch)
+        factor = None if scale is None else stacked(ops, scale, batch)
         places = None if weight.order is None else stacked(ops, ops.argsort(weight.order)[..., None, :], batch)
 
         def values(slab: Slab) -> Any:
-            own = None if factor is None else slab.of(factor)
-            found = slab_values(ops, slab.of(data, BAND_ROWS), weight.coding, (slab.rows, columns), own, dtype, dtype)
+            arrays, own = (slab.of(data, BAND_ROWS), None if factor is None else slab.of(factor)), (slab.rows, columns)
+            found = ops.run(slab_values, *arrays, coding=weight.coding, shape=own, dtype=dtype, held=dtype)
             return found if places is None else ops.take_columns(found, slab.of(places))
 
         dense = ops.joined(map(values, slabs_of(ops, shape)), shape, dtype.name)
@@ -105,7 +105,7 @@ def dense_of_scaled(operand: Scaled, dtype: DType) -> Any:
     own = dtype_of(given.dtype, "the values", dtypes.OPERAND_TYPES)
     of_scale = F64 if is_number else dtype_of(scale.dtype, "the scale", dtypes.FLOATS)
     wide = F32 if dtype is F32 and F64 not in (own, of_scale) else F64
-    shape = tuple(given.shape)
+    shape, given, scale = tuple(given.shape), ops.constant(given), scale if is_number else ops.constant(scale)
     (down, across), batch = _grains(shape, () if is_number else tuple(scale.shape)), shape[:-2]
     with ops.scope():
         flat = stacked(ops, ops.bits(given, f"int{8 * own.size}") if own.size == 1 else given, batch)

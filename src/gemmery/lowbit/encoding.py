@@ -10,7 +10,7 @@ from gemmery.lowbit.array_ops import ArrayOps, check_type, ops_for, type_name
 from gemmery.lowbit.decoding import E8M0_BIAS, E8M0_NAN, scale_values
 from gemmery.lowbit.packing import FIXED_CODINGS, Unpacked, coding_of, packed
 from gemmery.lowbit.slabs import Slab, from_groups, in_groups, slabs_of, stacked
-from gemmery.problem.coding import INT4, NVFP4
+from gemmery.problem.coding import INT4, NVFP4, Coding
 from gemmery.problem.dtypes import F16, F32, DType
 from gemmery.problem.operands import LowBit
 
@@ -38,15 +38,21 @@ def quantize(weight: Any, format: str, block: tuple[Any, Any] | None) -> LowBit:
         overall = _overall_scales(ops, matrices) if format == NVFP4 else None
 
         def read(slab: Slab) -> Unpacked:
-            groups = in_groups(ops, ops.cast(slab.of(matrices), "float32"), coding.group)
-            if overall is not None:
-                found = _nvfp4(ops, groups, slab.of(overall))
-            else:
-                found = _int4(ops, groups, coding.scale) if format == INT4 else _mxfp4(ops, groups)
-            return Unpacked(from_groups(found.codes, columns), found.scales, found.zeros)
+            own = None if overall is None else slab.of(overall)
+            found: Unpacked = ops.run(_encoded, slab.of(matrices), own, coding=coding)
+            return found
 
         scale = None if overall is None else overall.reshape((*batch, 1, 1) if batch else ())
         return packed(ops, read, weight.shape, coding, scale)
+
+
+def _encoded(ops: ArrayOps, values: Any, overall: Any, coding: Coding) -> Unpacked:
+    groups = in_groups(ops, ops.cast(values, "float32"), coding.group)
+    if coding.format == NVFP4:
+        found = _nvfp4(ops, groups, overall)
+    else:
+        found = _int4(ops, groups, coding.scale) if coding.format == INT4 else _mxfp4(ops, groups)
+    return Unpacked(from_groups(found.codes, values.shape[-1]), found.scales, found.zeros)
 
 
 def _as_codes(ops: ArrayOps, values: Any, largest: int, finite: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gemmery.errors import ConfigError, ShapeError
@@ -47,8 +47,6 @@ class Unpacked(NamedTuple):
 
 def coding_of(format: str, group: int | None, columns: int, scale: str, zeros: bool) -> Coding:
     """`group` may be None: for the whole row in int4, and for their own in the others."""
-    if format not in SCALE_TYPES:
-        raise ConfigError(f"format must be one of {', '.join(SCALE_TYPES)}, not {format!r}")
     if fixed := FIXED_CODINGS.get(format):
         if group not in (None, fixed.group):
             raise ShapeError(f"{format} has groups of {fixed.group} columns, not {group!r}")
@@ -73,7 +71,9 @@ def pack(
     if codes.ndim < 2:
         raise ShapeError(f"codes has shape {tuple(codes.shape)}, but must be (..., N, K)")
     *batch, rows, columns = codes.shape
-    check_type("scales", scales, *SCALE_TYPES.get(format, (type_name(scales),)))
+    if format not in SCALE_TYPES:
+        raise ConfigError(f"format must be one of {', '.join(SCALE_TYPES)}, not {format!r}")
+    check_type("scales", scales, *SCALE_TYPES[format])
     coding = coding_of(format, group, columns, type_name(scales), zeros is not None)
     reason = f"a weight of {tuple(codes.shape)} in groups of {coding.group}"
     check_shape("scales", scales, (*batch, rows, ceil_div(columns, coding.group)), reason)
@@ -106,7 +106,7 @@ def packed(
 ) -> LowBit:
     """From a function that gives each slab's arrays, with three axes."""
     *batch, rows, columns = shape
-    bands = (_bands(ops, read(slab), coding) for slab in slabs_of(ops, shape))
+    bands = (ops.run(_bands, read(slab), coding=coding) for slab in slabs_of(ops, shape))
     data = ops.joined(bands, (*batch, ceil_div(rows, BAND_ROWS), coding.band_bytes(columns)), "int8")
     weight = LowBit(data, coding, rows, columns, scale, order)
     ops_of_weight(weight)
@@ -207,11 +207,15 @@ def unpack(weight: LowBit) -> Unpacked:
     shape, of_groups = (*batch, rows, columns), (*batch, rows, ceil_div(columns, coding.group))
     with ops.scope():
         data = weight.data.reshape((math.prod(batch), *weight.data.shape[-2:]))
-        parts = [(ops, slab.of(data, BAND_ROWS), coding, slab.rows, columns) for slab in slabs_of(ops, shape)]
-        records = [records_of(*part) for part in parts]
+
+        def by_slab(function: Callable[..., Any]) -> Iterator[Any]:
+            for slab in slabs_of(ops, shape):
+                yield ops.run(function, slab.of(data, BAND_ROWS), coding=coding, rows=slab.rows, columns=columns)
+
+        records = list(by_slab(records_of))
         scales = ops.joined([each[0] for each in records], of_groups, _stored_type(coding))
         return Unpacked(
-            ops.joined((codes_of(*part) for part in parts), shape, "uint8"),
+            ops.joined(by_slab(codes_of), shape, "uint8"),
             ops.bits(scales, coding.scale.name) if coding.format == NVFP4 else scales,
             ops.joined([each[1] for each in records], of_groups, "uint8") if coding.zeros else None,
         )

@@ -57,7 +57,7 @@ def as_operands(signature: Signature, places: Places, views: tuple[View, ...]) -
         check_data(label, data.dtype.name, data.shape, own.coding, rows, columns)
         _check_layout(label, data)
         batch = data.shape[:-2]
-        seen[place] = data.laid_out(own.shape_of(data.shape, 0), (*data.strides[:-2], 1, 1))
+        seen[place] = data.laid_out(own.shape_of(data.shape), (*data.strides[:-2], 1, 1))
         if order is not None:
             check_order(places.labels[order], views[order].dtype.name, views[order].shape, batch, columns)
         if at is not None:

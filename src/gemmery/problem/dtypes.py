@@ -68,14 +68,14 @@ _BY_NAME = {name: dtype for dtype in ALL_TYPES for name in (dtype.name, dtype.sh
 }
 
 
-def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES) -> DType:
-    """The type that a string, or any framework's dtype object, names."""
+def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES, also: tuple[str, ...] = ()) -> DType:
+    """The type that a string, or any framework's dtype object, names. A refusal suggests the names of `also` too."""
     if type(given) is DType and given in allowed:
         return given
     name = str(np.dtype(given) if isinstance(given, type) else given).removeprefix("torch.")
     dtype = _BY_NAME.get(name.strip().lower())
     if dtype is None or dtype not in allowed:
-        raise DTypeError(f"{role} cannot be {name}: use one of {', '.join(map(str, allowed))}")
+        raise DTypeError(f"{role} cannot be {name}: use one of {', '.join(map(str, (*allowed, *also)))}")
     return dtype
 
 

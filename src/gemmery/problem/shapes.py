@@ -19,7 +19,7 @@ def operand_shapes(signature: Signature, inputs: Sequence[Shape]) -> list[Shape]
     found = zip(signature.operands[:2], places.operands, places.indices, strict=False)
     a, b = [inputs[at] if i is None else gathered_shape(inputs[at], inputs[i], own.gathered) for own, at, i in found]
     coded = signature.operands[1].coded
-    return [a, b if coded is None else coded.shape_of(b, 0)]
+    return [a, b if coded is None else coded.shape_of(b)]
 
 
 def output_reductions(signature: Signature) -> Sequence[Reduction | None]:

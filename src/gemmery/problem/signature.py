@@ -27,9 +27,9 @@ class CodedSignature(NamedTuple):
     ordered: bool
     shares_order: bool
 
-    def shape_of(self, data: Sequence[Any], member: int) -> tuple[Any, ...]:
-        """The operand's, from its array's, which may be symbolic."""
-        rows, columns = self.shapes[member]
+    def shape_of(self, data: Sequence[Any]) -> tuple[Any, ...]:
+        """Of a single member's operand, from its array's, which may be symbolic."""
+        ((rows, columns),) = self.shapes
         return *data[:-2], *((columns, rows) if self.transposed else (rows, columns))
 
 
@@ -75,13 +75,13 @@ class Signature(NamedTuple):
     def is_coded(self) -> bool:
         return any([operand.coded is not None for operand in self.operands])
 
-    def of_member(self, index: int) -> "Signature":
-        """As if that member of a group were the only one."""
+    def of_members(self, indices: Sequence[int]) -> "Signature":
+        """As if a group had only these members."""
         if not self.is_coded:
             return self
         a, *bs = self.operands
-        own = [changed(b, coded=b.coded and changed(b.coded, shapes=(b.coded.shapes[index],))) for b in bs]
-        return changed(self, operands=(a, *own))
+        codeds = [b.coded and changed(b.coded, shapes=tuple([b.coded.shapes[i] for i in indices])) for b in bs]
+        return changed(self, operands=(a, *[changed(b, coded=coded) for b, coded in zip(bs, codeds, strict=True)]))
 
     @property
     def reduces(self) -> bool:

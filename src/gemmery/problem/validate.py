@@ -40,7 +40,7 @@ def build_job(
     check_counts(signature)
 
     def build(index: int) -> Member:
-        return build_member(signature.of_member(index), views_of(layouts[index::count]), own_transpose)
+        return build_member(signature.of_members([index]), views_of(layouts[index::count]), own_transpose)
 
     if signature.product == GROUPED and not product_of(signature, ()).is_group:
         first = checked_member(build, 0, None)

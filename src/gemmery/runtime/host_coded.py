@@ -38,7 +38,7 @@ def coded_product(a: NDArray[Any], b: Operand, batch: Any, dtype: DType, address
         own = own if places is None or transposed else own[..., places]
         for slab in slabs_of(ops, (rows, columns)):
             bands = slab.of(data[index][None], BAND_ROWS)
-            (weights,) = slab_values(ops, bands, coding, (slab.rows, columns), None, dtype, F32)
+            (weights,) = slab_values(ops, bands, None, coding, (slab.rows, columns), dtype, F32)
             if transposed:
                 out += own[..., slab.top : slab.bottom] @ weights
             else:

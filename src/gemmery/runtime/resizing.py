@@ -92,14 +92,12 @@ def _is_resizable(launcher: Launcher) -> bool:
     if len(launcher.choices) != 1 or len(request.layouts) > places.inputs or request.signature.symmetric:
         return False
     problem, views = launcher.job.problems[0], launcher.job.members[0].views
-    among, a = launcher.choices[0].among, views[0]
+    among, a, of_bs = launcher.choices[0].among, views[0], (*places.operands[1:], *places.scales[1:])
     return (
         a.strides[-1] == 1 < _rows(a.shape, a.strides)[1]
         and problem.n > 1
         and all(len(views[place].shape) == 2 for place in places.operands[1:])
-        and all(
-            view.shape[:-1] in ((), (1,)) for view in views[1 : places.inputs] if view.buffer not in places.operands
-        )
+        and all(view.shape[:-1] in ((), (1,)) for view in views[1 : places.inputs] if view.buffer not in of_bs)
         and not (request.signature.gathers or request.signature.reduces)
         and not any(operand.scale for operand in problem.operands)
         and not any(approach.steps.packs for approach in among.found)

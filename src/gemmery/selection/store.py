@@ -19,6 +19,7 @@ from gemmery.kernels.cache import cache_directory, write_atomically
 from gemmery.kernels.config import Config
 from gemmery.kernels.target import Target
 from gemmery.problem.job import Job, Member
+from gemmery.problem.signature import CodedSignature
 
 VERSION = 1
 
@@ -96,6 +97,7 @@ def _described(job: Job, asked: Config) -> dict[str, Any]:
             str(i): _steps(operand.function) for i, operand in enumerate(signature.operands) if operand.function
         },
         "gathered": {str(i): operand.gathered for i, operand in enumerate(signature.operands) if operand.gathered},
+        "coded": [_coding(operand.coded) for operand in signature.operands if operand.coded],
         "precision": job.problems[0].precision,
         "symmetric": job.problems[0].product.is_symmetric and ("promised" if signature.symmetric else "seen"),
         "partitions": signature.partitions,
@@ -103,6 +105,12 @@ def _described(job: Job, asked: Config) -> dict[str, Any]:
         "config": asked.given(),
     }
     return {name: value for name, value in described.items() if value}
+
+
+def _coding(coded: CodedSignature) -> str:
+    flags = {"transposed": coded.transposed, "zeros": coded.coding.zeros, "ordered": coded.ordered}
+    named = [name for name, flag in flags.items() if flag] + ["shared"] * (coded.ordered and coded.shares_order)
+    return " ".join(map(str, (*coded.coding[:3], *named)))
 
 
 def _arrays(member: Member) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from gemmery.interop.frozen import has_frozen_bs
 from gemmery.problem.signature import QUANTIZE, changed
 from gemmery.runtime.call import Call
 
@@ -23,12 +24,13 @@ def autocast_operand(tensor: Tensor) -> Tensor:
 
 
 def autocast_call(call: Call) -> Call:
-    """As in PyTorch, a call with out= is left alone. So is one that asks for a precision, or is scaled."""
-    signature = call.signature
-    scaled = signature.product == QUANTIZE or any(
-        each.scale_array and each.coded is None for each in signature.operands
-    )
-    if call.outs is not None or signature.precision is not None or scaled:
+    """As in PyTorch, a call with out= is left alone. So is one that asks for a precision, or is scaled.
+
+    Beside a quantised B, only A is cast.
+    """
+    signature, is_frozen = call.signature, has_frozen_bs(call)
+    scaled = signature.product == QUANTIZE or any(each.scale_array for each in signature.operands)
+    if call.outs is not None or signature.precision is not None or (scaled and not is_frozen):
         return call
-    count = call.members if signature.is_coded else len(signature.operands) * call.members
+    count = call.members if is_frozen else len(signature.operands) * call.members
     return changed(call, inputs=[autocast_operand(each) for each in call.inputs[:count]] + call.inputs[count:])

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import hashlib
+import operator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,10 @@ def encode(call: Call, tape: Tape | None = None) -> str:
     def coded(own: CodedSignature | None) -> Any:
         if own is None:
             return None
-        coding = own.coding.format, own.coding.group, own.coding.scale.name, own.coding.zeros
-        return coding, own.shapes, own.transposed, own.ordered, own.shares_order
+        # Dynamo may have made these numbers symbolic, and `index` fixes them.
+        coding = own.coding.format, operator.index(own.coding.group), own.coding.scale.name, own.coding.zeros
+        shapes = tuple([(operator.index(rows), operator.index(columns)) for rows, columns in own.shapes])
+        return coding, shapes, own.transposed, own.ordered, own.shares_order
 
     plainly = changed(
         signature,

@@ -10,6 +10,7 @@ from gemmery.interop.torch import dispatch, internals
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.replay import planned_shortcut, repeated
 from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS
+from gemmery.problem.operands import LowBit
 from gemmery.problem.signature import GROUPED
 from gemmery.runtime import pipeline
 from gemmery.runtime.arrays import ArrayLibrary
@@ -23,7 +24,19 @@ def _run(call: FrozenCall, *tensors: Any) -> list[Any]:
     return dispatch.run(call.on(tensors))
 
 
+def _low_bit_product(setting: tuple[Any, ...], a: Any, data: Any, *others: Any) -> Any:
+    coding, rows, columns, transposed, has_scale, has_order = setting
+    scale, order = others[0] if has_scale else None, others[-1] if has_order else None
+    b = LowBit(data, coding, rows, columns, scale, order, transposed)
+    return dispatch.run(bind_matmul(a, b, options=Options()))[0]
+
+
 def _bare_product(_: None, a: Any, b: Any) -> Any:
+    if type(b) is LowBit:
+        has_scale, has_order = b.scale is not None, b.order is not None
+        others = (b.scale,) * has_scale + (b.order,) * has_order
+        setting = b.coding, b.rows, b.columns, b.transposed, has_scale, has_order
+        return repeated(_low_bit_product, setting, a, b.data, *others)
     call = bind_matmul(a, b, options=Options())
     return dispatch.run(call)[0] if type(b) in PLAIN else execute(call)
 

@@ -39,4 +39,4 @@ def empty_results(call: Call) -> list[Tensor]:
 def members_of(call: Call) -> list[tuple[Signature, list[Any]]]:
     """Each one's signature, and the shapes of its inputs."""
     signature, count = call.signature, call.members
-    return [(signature.of_member(i), [each.shape for each in call.inputs[i::count]]) for i in range(count)]
+    return [(signature.of_members([i]), [each.shape for each in call.inputs[i::count]]) for i in range(count)]

@@ -31,6 +31,22 @@ def _values(dtype: DType, exact: bool) -> NDArray[Any]:
     return (values if exact or dtype in FLOATS else 32 * values).astype(np.float32).astype(dtype.numpy)
 
 
+def _of_low_bit(job: Job, buffer: int, exact: bool) -> NDArray[Any] | None:
+    """The data or the order of a 4-bit weight, for which not all bytes are valid. None for any other buffer."""
+    (place, member), places = divmod(buffer, len(job.members)), Places.of(job.signature)
+    for operand, data, order in zip(job.signature.operands, places.operands, places.orders, strict=True):
+        if operand.coded and place in (data, order):
+            from gemmery.lowbit.samples import sample_bands
+
+            (rows, columns), random = operand.coded.shapes[member], np.random.default_rng(0)
+            return (
+                random.permutation(columns)
+                if place == order
+                else sample_bands(operand.coded.coding, rows, columns, exact)
+            )
+    return None
+
+
 class Scratch:
     """Sets of buffers that together outgrow the L2 cache, and one workspace."""
 
@@ -64,6 +80,9 @@ class Scratch:
                 total = problem.m if problem.product.cuts_rows else problem.k
                 values = np.zeros(size // view.dtype.size, view.dtype.numpy)
                 values[:: view.strides[0] or 1] = np.rint(loads / loads[-1] * total)
+            if (own := _of_low_bit(self._job, index, exact)) is not None:
+                values = np.zeros(size, np.uint8)
+                view.as_numpy(values.ctypes.data - view.extent()[0])[...] = own
             first = min(size, values.nbytes)
             check(api().cuMemcpyHtoDAsync(start, values.ctypes.data, first, STREAM), "to fill a scratch buffer")
             drain()
