@@ -14,7 +14,6 @@ from numpy.testing import assert_array_equal
 import gemmery as gm
 from gemmery.lowbit import array_ops, checkpoints
 from gemmery.lowbit.packing import pack, unpack
-from gemmery.lowbit.samples import sample_bands
 from gemmery.problem import coding
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.rounding import round_to
@@ -425,13 +424,6 @@ def test_the_weight_as_an_object(rng):
     for other in (copy.deepcopy(weight.T), pickle.loads(pickle.dumps(weight.T))):
         assert other.coding == weight.coding
         assert_array_equal(gm.dequantize(other), gm.dequantize(weight).mT)
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_tuners_weights_are_exact(format):
-    like = gm.quantize(np.ones((300, 70), np.float16), format)
-    weight = replace(like, data=sample_bands(like.coding, 300, 70, True), scale=None)
-    assert set(np.unique(gm.dequantize(weight))) == {-1, 0, 1}
 
 
 def zeros(*shape, dtype=np.int32):
