@@ -122,10 +122,6 @@ def map_arrays(function, value):
         )
     if isinstance(value, gm.Gathered):
         return gm.Gathered(function(value.values), function(value.index), axis=value.axis)
-    if isinstance(value, gm.LowBit):
-        return replace(
-            value, **{name: map_arrays(function, getattr(value, name)) for name in ("data", "scale", "order")}
-        )
     if isinstance(value, gm.Mapped):
         return gm.Mapped(map_arrays(function, value.values), value.function)
     return function(value) if hasattr(value, "shape") and not isinstance(value, np.generic) else value

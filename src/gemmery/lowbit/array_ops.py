@@ -13,7 +13,7 @@ import numpy as np
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
 from gemmery.problem.dtypes import FP8, dtype_of
 
-HOST_SLAB, GPU_SLAB = 1 << 19, 1 << 24
+HOST_SLAB, GPU_SLAB = 1 << 19, 1 << 23
 """How many weights to take at a time: few enough for a processor's cache, and enough to repay a launch."""
 _BYTE_FLOATS = tuple(each.name for each in FP8)
 

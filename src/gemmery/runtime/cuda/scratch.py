@@ -72,8 +72,10 @@ class Scratch:
     def fill(self, exact: bool) -> None:
         """With normal random values, or else with -1, 0 and 1, whose sums are exact in any order."""
         problem = self._job.problems[0]
-        coded = {b.view.buffer: b for b in problem.bs if b.coded}
-        orders = {b.coded.order.buffer for b in problem.bs if b.coded and b.coded.order}
+        count = len(self._job.members)
+        bs = [b for index, each in enumerate(self._job.problems) for b in each.of_member(index, count).bs]
+        coded = {b.view.buffer: b for b in bs if b.coded}
+        orders = {b.coded.order.buffer for b in bs if b.coded and b.coded.order}
         for index, (start, size) in enumerate(self._spans(slice(-self._job.outputs))):
             view = self._views[index]
             values = _values(view.dtype, exact)
