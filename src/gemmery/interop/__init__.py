@@ -1,4 +1,4 @@
-"""The array libraries. Only these modules import them, and only once a caller has passed one of their arrays."""
+"""The array libraries. They are imported only once a caller has passed one of their arrays."""
 
 from __future__ import annotations
 
