@@ -34,6 +34,7 @@ def is_boxed(product, *operands, **keywords):
         (hopper(64, 104, warps=(4, 1, 1)), ["i8"], False),
         (hopper(128, 128, pingpong=True), ["bf16"], False),
         (hopper(128, 128, split_k=2), ["bf16"], False),
+        (hopper(128, 128, split_k=2, combiner="cluster"), ["bf16"], False),
     ],
     ids=str,
 )

@@ -1,22 +1,28 @@
-"""Makes a Scaled operand from a wider array."""
+"""Makes a Scaled or a LowBit operand from a wider array, and turns one back."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, overload
 
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.expr.recording import NUMBER_TYPES
 from gemmery.interop import execute, is_column_major
-from gemmery.problem.dtypes import I8, dtype_of
-from gemmery.problem.operands import Scaled
+from gemmery.problem.coding import INT4, MXFP4, NVFP4
+from gemmery.problem.dtypes import F32, F64, HALVES, I8, dtype_of
+from gemmery.problem.operands import LowBit, Scaled
 from gemmery.problem.quantization import TARGET_TYPES
 from gemmery.problem.signature import QUANTIZE, OperandSignature, Signature
 from gemmery.runtime.call import Call
 
+LOW_BIT_FORMATS = INT4, MXFP4, NVFP4
+Block = tuple[int | None, int | None]
 
-def quantize(
-    x: Any, dtype: Any = "float8_e4m3fn", *, block: tuple[int | None, int | None] | None = None, scale: Any = None
-) -> Scaled:
+
+@overload
+def quantize(x: Any, dtype: Literal["int4", "mxfp4", "nvfp4"], *, block: Block | None = None) -> LowBit: ...
+@overload
+def quantize(x: Any, dtype: Any = ..., *, block: Block | None = None, scale: Any = None) -> Scaled: ...
+def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None, scale: Any = None) -> Scaled | LowBit:
     """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
 
     `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
@@ -24,16 +30,25 @@ def quantize(
     largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an array of any
     grain, is used as it is, and values past the type's range saturate. int8 cannot hold NaN, so a
     block that has one gets a NaN scale.
+
+    That gives a Scaled. "int4", "mxfp4" and "nvfp4" give a LowBit, from a weight of (..., N, K), by rounding to
+    nearest with no calibration. The block of int4 is (1, 128), (1, another multiple of 32), or (1, None). The others'
+    are fixed. A block that holds NaN or infinity gets a NaN scale.
     """
     if block is not None and scale is not None:
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
     if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
         raise ShapeError(f"block must be (rows, columns), such as (1, 128), not {block!r}")
+    if isinstance(dtype, str) and (format := dtype.strip().lower()) in LOW_BIT_FORMATS:
+        from gemmery.lowbit import encoding
+
+        if scale is not None:
+            raise ConfigError(f"{format} finds its own scales: leave scale= out, or read given ones with gm.formats")
+        return encoding.quantize(x, format, block)
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
         raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
-    if not isinstance(dtype, str):
-        dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES).name
+    dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES, LOW_BIT_FORMATS).name
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         transposed = Scaled(x, scale).mT
@@ -42,10 +57,15 @@ def quantize(
         QUANTIZE,
         (OperandSignature(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
         numbers=1,
-        out_dtypes=(dtype, "float32")
-        if scale is None or dtype_of(dtype, "quantize's dtype", TARGET_TYPES) is I8
-        else (dtype,),
+        out_dtypes=(dtype, "float32") if scale is None or dtype == I8.name else (dtype,),
         block=block and tuple(block),
     )
     values, *found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
     return Scaled(values, found[0] if found else scale)
+
+
+def dequantize(x: LowBit | Scaled, dtype: Any = "float32") -> Any:
+    """The exact values of x, rounded once to float64, float32, float16 or bfloat16. The result has no gradient."""
+    from gemmery.lowbit.decoding import dense_of
+
+    return dense_of(x, dtype_of(dtype, "dequantize's dtype", (F64, F32, *HALVES)))

@@ -68,14 +68,14 @@ _BY_NAME = {name: dtype for dtype in ALL_TYPES for name in (dtype.name, dtype.sh
 }
 
 
-def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES) -> DType:
-    """The type that a string, or any framework's dtype object, names."""
+def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ALL_TYPES, also: tuple[str, ...] = ()) -> DType:
+    """The type that a string, or any framework's dtype object, names. A refusal suggests the names of `also` too."""
     if type(given) is DType and given in allowed:
         return given
     name = str(np.dtype(given) if isinstance(given, type) else given).removeprefix("torch.")
     dtype = _BY_NAME.get(name.strip().lower())
     if dtype is None or dtype not in allowed:
-        raise DTypeError(f"{role} cannot be {name}: use one of {', '.join(map(str, allowed))}")
+        raise DTypeError(f"{role} cannot be {name}: use one of {', '.join(map(str, (*allowed, *also)))}")
     return dtype
 
 
@@ -83,11 +83,11 @@ def result_type(a: DType, b: DType) -> DType:
     """The default type of A·B. Raises if the two cannot be multiplied."""
     if a in FP8 and b in FP8:
         return BF16
-    if a is b or (a in HALVES and b in FP8):
+    if a is b or (a in HALVES and b in (*FP8, I8)):
         return I32 if a is I8 else a
     raise DTypeError(
         f"a is {a} and b is {b}: convert one to the other's type "
-        "(only two fp8 formats, or a 16-bit a with an fp8 b, may differ)"
+        "(only two fp8 formats, or a 16-bit a with an fp8, int8 or 4-bit b, may differ)"
     )
 
 

@@ -5,7 +5,7 @@
 // wholly outside are not fetched, and their results are never stored.
 
 #include "epilogue/argument_boxes.cuh"
-#include "mainloops/wgmma/ring.cuh"
+#include "mainloops/ring.cuh"
 
 struct ArgumentStages {
   static constexpr u32 GROUPS = Pipeline::TILE_WARPS / 4, ACROSS = ceil_div(Tile::N, Store::PIECE);
