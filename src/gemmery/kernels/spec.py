@@ -212,6 +212,7 @@ class KernelSpec(Parts, ABC):
             **dict(zip(("a_bytes", "b_bytes"), self.tile_bytes, strict=True)),
             "stages": self.stages,
             "resident": self.resident_blocks,
+            "boxed": False,
             **self.store.features(),
             **(self.exchange._asdict() if self.scheduler.splits_in_cluster else {}),
         }

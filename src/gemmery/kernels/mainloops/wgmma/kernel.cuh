@@ -39,7 +39,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && !Scheduling::SPLITS_IN_CLUSTER &&
         work.m + int(mainloop.group_row) >= work.m_end) {
       more = next(following, true);
-      mainloop.pass_over(work);
+      mainloop.pass_over(stages_for(work) + ArgumentStages::COUNT);
       continue;
     }
     // Rows outside a whole matrix are multiplied too. Blocks that skipped them would drift apart along K,
@@ -51,7 +51,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       more = next(following, true);  // This hides behind the last wgmma.
     });
     if (!combine<C::Element, Pipeline::TILE_WARPS, 4>(params, math_warp, accumulators)) break;
-    store.run(params, work, accumulators, arguments);
+    store.run(params, work, accumulators, arguments, ArgumentStages{mainloop.ring, group});
   }
   store.finish();
 }
