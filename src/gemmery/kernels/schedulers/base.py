@@ -81,6 +81,10 @@ class Scheduler(ABC):
     wrapper: ClassVar[str] = "schedulers/alone.cuh"
     """The header that makes `Scheduler` and `combine` of its own."""
 
+    @property
+    def splits_k(self) -> bool:
+        return self.leaves_partials or self.splits_in_cluster
+
     def constants(self) -> Definitions:
         return {
             "CUTS_ROWS": self.cuts_rows,

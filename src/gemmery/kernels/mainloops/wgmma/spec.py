@@ -216,8 +216,7 @@ class WgmmaSpec(KernelSpec):
     @property
     def arguments_in_ring(self) -> bool:
         """In ping-pong they would hold up the other warpgroup's K steps, and a split tile has no use for them."""
-        splits = self.scheduler.leaves_partials or self.scheduler.splits_in_cluster
-        if not self.epilogue.tma_arguments or self.pingpong or splits:
+        if not self.epilogue.tma_arguments or self.pingpong or self.scheduler.splits_k:
             return False
         return 0 < self.groups * self._box_bytes <= self.stage_bytes
 
