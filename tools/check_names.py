@@ -14,7 +14,7 @@ from gemmery.kernels.mainloops.registry import MAINLOOPS
 from gemmery.kernels.schedulers.registry import SCHEDULERS
 
 ROOT = Path(gemmery.__file__).parent
-CLASSES = {name: type(each) for name, each in MAINLOOPS.items()} | SCHEDULERS
+CLASSES = {**MAINLOOPS, **SCHEDULERS}
 FOLDERS = {name: each.__module__.rpartition(".")[0] for name, each in CLASSES.items()}
 PRIVATE = {FOLDERS[name] if name in MAINLOOPS else CLASSES[name].__module__: name for name in CLASSES}
 """The packages and modules that define the parts. Schedulers share a folder, and so have a module each."""

@@ -1,18 +1,50 @@
 """Matrix products with their own GPU kernels, generated from Python and compiled at run time."""
 
-from gemmery import blas, ops, reduce
-from gemmery.api.devices import device, memory_pool
-from gemmery.api.plans import Plan, plan
-from gemmery.api.precompiling import precompile
+from typing import TYPE_CHECKING
+
+from gemmery import ops
 from gemmery.api.products import grouped_matmul, matmul, partitioned_matmul, ragged_matmul
-from gemmery.api.quantizing import quantize
-from gemmery.api.tuning import tune
 from gemmery.errors import ConfigError, DeviceError, DTypeError, GemmError, ShapeError
 from gemmery.kernels.cache import cache_info
 from gemmery.kernels.config import Config
-from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape
 from gemmery.kernels.schedulers.order import tile_order
+from gemmery.lazy import LazyTable
 from gemmery.problem.operands import Gathered, Mapped, Scaled
+
+if TYPE_CHECKING:
+    from gemmery import blas, reduce
+    from gemmery.api.devices import device, memory_pool
+    from gemmery.api.plans import Plan, plan
+    from gemmery.api.precompiling import precompile
+    from gemmery.api.quantizing import quantize
+    from gemmery.api.tuning import tune
+    from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape
+else:
+    _AT_FIRST_USE = LazyTable(
+        __name__,
+        {
+            "blas": "blas",
+            "reduce": "reduce",
+            "device": "api.devices:device",
+            "memory_pool": "api.devices:memory_pool",
+            "Plan": "api.plans:Plan",
+            "plan": "api.plans:plan",
+            "precompile": "api.precompiling:precompile",
+            "quantize": "api.quantizing:quantize",
+            "tune": "api.tuning:tune",
+            "ThreadMap": "kernels.epilogue.thread_map:ThreadMap",
+            "TileShape": "kernels.epilogue.thread_map:TileShape",
+        },
+    )
+
+    def __getattr__(name: str) -> object:
+        if name not in _AT_FIRST_USE:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, _AT_FIRST_USE[name])
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_AT_FIRST_USE})
+
 
 __version__ = "0.1.0"
 

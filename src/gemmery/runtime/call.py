@@ -281,7 +281,10 @@ def bind_grouped(a: Any, b: Any, *, options: Options) -> Call:
     call = bind(GROUPED, a, b, changed(options, **columns))
 
     def flat(columns: list[Any]) -> list[Any]:
-        return [each for column in columns for each in (column.arrays if type(column) is _Column else [column] * count)]
+        arrays: list[Any] = []
+        for column in columns:
+            arrays += column.arrays if type(column) is _Column else [column] * count
+        return arrays
 
     return changed(call, inputs=flat(call.inputs), outs=call.outs and flat(call.outs), members=count)
 

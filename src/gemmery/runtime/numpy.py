@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.errors import ConfigError
 from gemmery.expr.operators import MULTIPLY
 from gemmery.expr.program import INPUT, NUMBER, OPS, Program
-from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.sinks import sink_of
-from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.routines.registry import forms_of
 from gemmery.problem.dtypes import I8
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
@@ -27,7 +23,6 @@ from gemmery.problem.quantization import Quantization
 from gemmery.problem.rounding import round_to
 from gemmery.problem.routines import Routine
 from gemmery.problem.signature import ALPHA
-from gemmery.runtime.backend import Backend
 from gemmery.runtime.host_folds import HostFold
 
 Array = NDArray[Any]
@@ -38,23 +33,6 @@ BLOCK = 16384
 PANEL, PANEL_ROWS = 1 << 22, 256
 """A reduction takes about so many elements at a time, but enough rows to keep BLAS fast."""
 _SCALED_SUM = Program(((INPUT, (0,)), (NUMBER, (ALPHA,)), (MULTIPLY, (0, 1))), (2,))
-
-
-@dataclass(frozen=True)
-class NumPyBackend(Backend):
-    target = gpu = None
-
-    def admit(self, job: Job, config: Config | None) -> Job:
-        if config is not None or job.signature.batch_invariant:
-            option = "batch_invariant" if config is None else "config"
-            raise ConfigError(
-                f"host arrays run on NumPy's BLAS, which cannot obey {option}=: "
-                'call it inside `with gm.device("cuda")` or `with gm.device("emulator")`'
-            )
-        return job
-
-    def load(self, job: Job, launches: LaunchList) -> NumPyExecutable:
-        return NumPyExecutable(job)
 
 
 class NumPyExecutable:

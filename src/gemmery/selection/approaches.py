@@ -104,7 +104,7 @@ def _search(problem: Problem, config: Config, target: Target) -> Approaches:
     found: list[Approach] = []
     refusals: dict[str, str] = {}
     for mainloop in mainloops_for(problem, config):
-        if found and not (mainloop.rivals_packing and found[0].steps.packs and not problem.batch_invariant):
+        if found and not mainloop.rivals_packing:
             continue
         reasons = {}
         for way, (oriented, swapped) in enumerate(orientations(problem)):
@@ -119,6 +119,8 @@ def _search(problem: Problem, config: Config, target: Target) -> Approaches:
                 found += more
         if not found:
             refusals[mainloop.name] = reasons[min(reasons)]
+        elif problem.batch_invariant or not found[0].steps.packs:
+            break
     if not found:
         listed = "".join(f"\n  {name}: {refusal}" for name, refusal in refusals.items())
         raise ConfigError(f"no mainloop can run {config} on {problem.a.view.dtype}:{listed}")

@@ -18,8 +18,6 @@ from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.elementwise import elementwise_launch, is_elementwise
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.launch import LaunchList
-from gemmery.kernels.operands.quantize import emit_quantization
-from gemmery.kernels.routines.registry import forms_of
 from gemmery.kernels.target import Target
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.group import Group
@@ -54,10 +52,15 @@ def select(job: Job, config: Config | None, target: Target, gpu_name: str | None
 
 
 def emit(job: Job, choices: Sequence[Choice]) -> LaunchList:
+    """Kernels that few programs need are imported at their first use."""
     launches = LaunchList()
     if isinstance(first := job.members[0].problem, Quantization):
+        from gemmery.kernels.operands.quantize import emit_quantization
+
         emit_quantization(launches, first)
     elif isinstance(first, Routine):
+        from gemmery.kernels.routines.registry import forms_of
+
         forms_of(first.name).emit(launches, first)
     elif not (isinstance(job.members, Group) or (choices and not job.grouped)):
         for problem in _parts(job):

@@ -1,17 +1,19 @@
-"""Chooses a call's way from PyTorch's present state: sharded, transformed, traced, differentiated, or straight."""
+"""Chooses a call's way from PyTorch's present state: sharded, transformed, traced, differentiated, or straight.
+
+Each way but the straight one is imported at its first use.
+"""
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
-from gemmery.errors import ConfigError
-from gemmery.interop import gradients
+from gemmery.errors import ConfigError, DTypeError
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.autocast import autocast_call
 from gemmery.interop.torch.autograd import needs_gradient
-from gemmery.interop.torch.product_passes import with_gradient
 from gemmery.interop.torch.replay import launch, unrepeatable
 from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS
 from gemmery.problem.signature import changed
@@ -33,6 +35,16 @@ def run(call: Call) -> list[Any]:
     return run_as_typed(autocast_call(call) if internals.any_autocast() else call)
 
 
+def run_group(call: Call) -> list[Any]:
+    """Like `run`, which would ask each of thousands of tensors whether a transform has wrapped it."""
+    tensors = call.inputs + (call.outs or [])
+    is_straight = internals.is_unwatched(()) and internals.forward_level() < 0 and not internals.any_autocast()
+    if is_straight and set(map(type, tensors)).issubset(PLAIN) and not needs_gradient(tensors):
+        with suppress(DTypeError):  # A wrapped tensor has no memory, and is refused before anything is written.
+            return launch(call)
+    return run(call)
+
+
 def run_as_typed(call: Call) -> list[Any]:
     tensors = call.inputs + (call.outs or [])
     is_transformed, is_differentiated = internals.is_transformed(tensors), needs_gradient(tensors)
@@ -47,6 +59,9 @@ def run_as_typed(call: Call) -> list[Any]:
         return transforms.run(call, run_as_typed)
     tape = None
     if is_differentiated:
+        from gemmery.interop import gradients
+        from gemmery.interop.torch.product_passes import with_gradient
+
         rules, numbers = gradients.rules_of(call, {})
         tape, call = (
             gradients.Tape(rules, tuple([each.requires_grad for each in tensors])),
@@ -55,7 +70,7 @@ def run_as_typed(call: Call) -> list[Any]:
         if rules:  # A user's derivative may follow a closure.
             unrepeatable()
     if internals.is_traced() or not all([type(tensor) in PLAIN for tensor in tensors]):
-        from gemmery.interop.torch import operator  # Registering the op would slow a first call that needs none.
+        from gemmery.interop.torch import operator
 
         return operator.run(call, tape)
     return launch(call) if tape is None else with_gradient(call, tape, run_as_typed)

@@ -31,7 +31,7 @@ def _bare_product(_: None, a: Any, b: Any) -> Any:
 class PyTorch(Framework):
     def run(self, call: Call) -> list[Any]:
         if call.signature.product == GROUPED:
-            return dispatch.run(call)
+            return dispatch.run_group(call)
         results: list[Any] = repeated(_run, FrozenCall.of(call), *call.inputs, *call.outs or ())
         return results
 

@@ -35,7 +35,7 @@ class Mainloop(ABC):
 
     @abstractmethod
     def rank(self, problem: Problem) -> int:
-        """The lowest one that can run a problem is preferred."""
+        """The lowest one that can run a problem is preferred. The best rank is 0."""
 
     @abstractmethod
     def owns(self, instruction: Triple) -> bool: ...

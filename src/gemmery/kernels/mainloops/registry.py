@@ -1,22 +1,34 @@
 """The registry of mainloops."""
 
+from collections.abc import Iterator
+from functools import cache
+
 from gemmery.kernels.config import MAINLOOP_NAMES, Config
 from gemmery.kernels.mainloops.base import Mainloop
-from gemmery.kernels.mainloops.multistage.mma import Mma
-from gemmery.kernels.mainloops.multistage.simt import Simt
 from gemmery.kernels.mainloops.wgmma.mainloop import Wgmma
+from gemmery.lazy import LazyTable
 from gemmery.problem.problem import Problem
 
-MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (Wgmma(), Mma(), Simt())}
+MAINLOOPS = LazyTable[type[Mainloop]](
+    __package__, {"wgmma": Wgmma, "mma": "multistage.mma:Mma", "simt": "multistage.simt:Simt"}
+)
 MAINLOOP_NAMES += MAINLOOPS
-REFERENCE = Config(mainloop=Simt.name)
+REFERENCE = Config(mainloop="simt")
 """It shares no multiply instruction with the others, so the tuner checks them against it."""
 
 
-def mainloops_for(problem: Problem, config: Config) -> list[Mainloop]:
-    """In order of preference."""
+@cache
+def _named(name: str) -> Mainloop:
+    return MAINLOOPS[name]()
+
+
+def mainloops_for(problem: Problem, config: Config) -> Iterator[Mainloop]:
+    """In order of preference. No rank is below 0, so one of that rank comes before the rest are imported."""
     if config.mainloop:
-        return [MAINLOOPS[config.mainloop]]
-    if config.instruction:
-        return [each for each in MAINLOOPS.values() if each.owns(config.instruction)]
-    return sorted(MAINLOOPS.values(), key=lambda each: each.rank(problem))
+        yield _named(config.mainloop)
+    elif config.instruction:
+        yield from (each for each in map(_named, MAINLOOPS) if each.owns(config.instruction))
+    else:
+        yield from (each for each in map(_named, MAINLOOPS) if each.rank(problem) == 0)
+        ranked = sorted(map(_named, MAINLOOPS), key=lambda each: each.rank(problem))
+        yield from (each for each in ranked if each.rank(problem) != 0)

@@ -2,17 +2,23 @@
 
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.dense import Dense
-from gemmery.kernels.schedulers.grouped import Grouped
-from gemmery.kernels.schedulers.ragged_rows import RaggedRows
 from gemmery.kernels.schedulers.rectangular import Tiling
-from gemmery.kernels.schedulers.sliced import Sliced
 from gemmery.kernels.schedulers.split import Split
-from gemmery.kernels.schedulers.triangular import Triangular
+from gemmery.lazy import LazyTable
 from gemmery.problem.products.base import Product
 
-SCHEDULERS: dict[str, type[Scheduler]] = {each.name: each for each in (Dense, Split, Grouped, RaggedRows, Sliced)}
-TILINGS = {"rectangular": Tiling(), "triangular": Triangular()}
+SCHEDULERS = LazyTable[type[Scheduler]](
+    __package__,
+    {
+        "dense": Dense,
+        "split": Split,
+        "grouped": "grouped:Grouped",
+        "ragged_rows": "ragged_rows:RaggedRows",
+        "sliced": "sliced:Sliced",
+    },
+)
+TILINGS = LazyTable[type[Tiling]](__package__, {"rectangular": Tiling, "triangular": "triangular:Triangular"})
 
 
 def schedulers_of(product: Product) -> list[Scheduler]:
-    return [SCHEDULERS[name](TILINGS[product.tiling]) for name in product.schedulers]
+    return [SCHEDULERS[name](TILINGS[product.tiling]()) for name in product.schedulers]
