@@ -1,10 +1,27 @@
-"""Tables whose entries are imported at their first use, so that a program loads only the parts that it needs."""
+"""What is imported or computed only at its first use, so that a program pays only for the parts that it needs."""
 
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
-from typing import TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 Value = TypeVar("Value")
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property as cached_property
+else:
+
+    class cached_property:  # noqa: N801
+        """That of Python 3.11 takes a lock, which costs more than most of a candidate kernel's properties do."""
+
+        def __init__(self, function: Callable[[Any], Any]) -> None:
+            self.func, self.__doc__ = function, function.__doc__
+
+        def __get__(self, instance: Any, owner: type | None = None) -> Any:
+            if instance is None:
+                return self
+            value = instance.__dict__[self.func.__name__] = self.func(instance)
+            return value
 
 
 class LazyTable(Mapping[str, Value]):

@@ -75,6 +75,6 @@ class Steps(NamedTuple):
         for index, pack in enumerate(self.packs):
             if pack:
                 view = pack.target._replace(offset=launches.reserve(pack.bytes).offset)
-                launches.append(pack_launch(replace(pack, target=view), problem, arch))
+                launches.append(pack_launch(pack._replace(target=view), problem, arch))
                 operands[index] = operands[index]._replace(view=view)
         return replace(problem, a=operands[0], bs=tuple(operands[1:]))

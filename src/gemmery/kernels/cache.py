@@ -34,10 +34,11 @@ class Entry(NamedTuple):
     """Why this process would not load it."""
 
 
-_OWN_FILE = re.compile(r"[0-9a-f]{32}\.(bin|cu)|tmp\w+\.partial")
+_OWN_FILE = r"[0-9a-f]{32}\.(bin|cu)|tmp\w+\.partial"
 _COMPILED_BY = "// Compiled by "
 
 _binaries: dict[str, bytes] = {}
+_read_ahead: dict[str, bytes] = {}
 _compiling: dict[str, threading.Lock] = {}
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_compiling.clear)
@@ -64,8 +65,13 @@ def _key(source: str, compiler: str) -> str:
 
 
 def holds(source: str, compiler: str) -> bool:
+    """What it reads is kept for `binary_of`."""
     key = _key(source, compiler)
-    return key in _binaries or _read(_kernels() / f"{key}.bin")[0] is not None
+    if key in _binaries:
+        return True
+    if (binary := _read(_kernels() / f"{key}.bin")[0]) is not None:
+        _read_ahead[key] = binary
+    return binary is not None
 
 
 def binary_of(source: str, compiler: str, compile_source: Callable[[str], bytes]) -> bytes:
@@ -76,7 +82,7 @@ def binary_of(source: str, compiler: str, compile_source: Callable[[str], bytes]
     with _compiling.setdefault(key, threading.Lock()):
         binary = _binaries.get(key)
         if binary is None:
-            binary, outcome = _read(path)[0], "disk_hits"
+            binary, outcome = _read_ahead.pop(key, None) or _read(path)[0], "disk_hits"
         if binary is None:
             binary, outcome = compile_source(source), "compiles"
             try:
@@ -140,7 +146,7 @@ def _kernels() -> Path:
 def _own_files(suffix: str = "") -> list[Path]:
     """GEMMERY_CACHE_DIR may name a folder whose kernels/ also holds somebody's own files."""
     paths = sorted(_kernels().iterdir()) if _kernels().exists() else []
-    return [path for path in paths if _OWN_FILE.fullmatch(path.name) and path.name.endswith(suffix)]
+    return [path for path in paths if re.fullmatch(_OWN_FILE, path.name) and path.name.endswith(suffix)]
 
 
 def _source(path: Path) -> bytes:

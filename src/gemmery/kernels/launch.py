@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemmery.kernels.schema import Address, Packed
@@ -23,10 +22,10 @@ class Launch(NamedTuple):
     cluster: int = 1
 
 
-@dataclass
 class LaunchList:
-    in_order: list[Launch] = field(default_factory=list)
-    workspace_bytes: int = 0
+    def __init__(self) -> None:
+        self.in_order: list[Launch] = []
+        self.workspace_bytes = 0
 
     def append(self, launch: Launch) -> None:
         self.in_order.append(launch)

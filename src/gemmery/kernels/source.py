@@ -7,17 +7,17 @@ its first user, so a source is one text that needs no include path.
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 
 from gemmery.kernels.schema import Struct
 from gemmery.problem.dtypes import DType
 
-_KERNELS = Path(__file__).parent
-_INCLUDE = re.compile(r'^#include [<"](.+)[>"]\n', re.MULTILINE)
+_KERNELS = os.path.dirname(__file__)
+_INCLUDE = re.compile(r'\n#include [<"](.+)[>"](?=\n)')  # A search for "^" would try every character.
 
 Definitions = Mapping[str, "int | bool | DType | str"]
 """Numbers become constants, and types or strings become type aliases."""
@@ -27,7 +27,8 @@ Provided = dict[str, str]
 
 @cache
 def read_header(name: str) -> str:
-    return f"// ======== {name}\n\n" + (_KERNELS / name).read_text(encoding="utf-8")
+    with open(os.path.join(_KERNELS, name), encoding="utf-8") as file:
+        return f"// ======== {name}\n\n{file.read()}"
 
 
 def include(header: str) -> str:
@@ -53,9 +54,10 @@ class Source:
         def write(wanted: str) -> None:
             if wanted not in written:
                 text = provided[wanted] if wanted in provided else read_header(wanted)
-                for needed in _INCLUDE.findall(text):
+                pieces = _INCLUDE.split(f"\n{text}")
+                for needed in pieces[1::2]:
                     write(needed)
-                written[wanted] = _INCLUDE.sub("", text)
+                written[wanted] = "".join(pieces[::2])[1:]
 
         for header in ("numbers.cuh", entry):
             write(header)

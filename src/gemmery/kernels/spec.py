@@ -5,7 +5,6 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from gemmery.kernels.config import Config, Triple
@@ -17,6 +16,7 @@ from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.order import DEFAULT_BAND
 from gemmery.kernels.source import Definitions, Provided
 from gemmery.kernels.target import Target
+from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.problem import SCALE_BLOCK, Problem
 

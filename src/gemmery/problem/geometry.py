@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmery.errors import ShapeError
 from gemmery.problem.limits import MAX_BATCH_AXES, check_extents
@@ -10,8 +10,7 @@ from gemmery.problem.products.base import Product
 from gemmery.problem.view import View
 
 
-@dataclass(frozen=True)
-class Geometry:
+class Geometry(NamedTuple):
     product: Product
     batch: tuple[int, ...]
     m: int

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from gemmery.errors import ShapeError
 from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import Problem
-from gemmery.problem.products.ragged import check_ends
 from gemmery.problem.quantization import Quantization
 from gemmery.problem.routines import Routine
 from gemmery.problem.signature import GROUPED, Signature
@@ -73,4 +73,13 @@ class Job:
         problem = self.members[0].problem
         if isinstance(problem, Problem) and problem.ends:
             ends = problem.ends.as_numpy(addresses[problem.ends.buffer]).tolist()
-            check_ends(ends, problem.m if problem.product.cuts_rows else problem.k)
+            _check_ends(ends, problem.m if problem.product.cuts_rows else problem.k)
+
+
+def _check_ends(ends: Sequence[int], limit: int) -> None:
+    for index, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
+        if not begin <= end <= limit:
+            raise ShapeError(
+                f"ends[{index}] is {end}, but must lie between {begin} and {limit}: "
+                "ends holds each group's cumulative end, not its size"
+            )

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmery.errors import ShapeError
 from gemmery.problem import dtypes
@@ -17,8 +16,7 @@ from gemmery.problem.view import View
 TARGET_TYPES = (*dtypes.FP8, dtypes.I8)
 
 
-@dataclass(frozen=True, eq=False)
-class Quantization:
+class Quantization(NamedTuple):
     """values = round(source / scale). All views are (*batch, rows, columns), with one batch axis at least."""
 
     source: View

@@ -6,8 +6,7 @@ Only those layers call them, with arrays that they have checked.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmery.errors import ShapeError
 from gemmery.problem.dtypes import dtype_of
@@ -33,8 +32,7 @@ def routine_shapes(signature: Signature, inputs: Sequence[Shape]) -> list[tuple[
     return [tuple(shape) for shape in _SHAPES[name](*inputs, *settings)]
 
 
-@dataclass(frozen=True, eq=False)
-class Routine:
+class Routine(NamedTuple):
     name: str
     inputs: tuple[View, ...]
     outs: tuple[View, ...]

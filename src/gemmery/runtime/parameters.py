@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -31,13 +32,18 @@ class ParameterBlock:
         kind, count, at = launch.source.params.fields.get("numbers", ("float", 0, 0))
         self._numbers: Any = (_NUMBER_TYPES[str(kind)] * count).from_address(self.address + at) if count else None
 
-    def set_addresses(self, addresses: list[int]) -> None:
-        words = self._words
-        for at, (buffer, offset) in self._relocations:
-            words[at >> 3] = addresses[buffer] + offset
-        if self._table is not None:
-            places, buffers, offsets = self._table
-            np.frombuffer(words, np.int64)[places >> 3] = np.fromiter(addresses, np.int64)[buffers] + offsets
+    @staticmethod
+    def set_addresses(blocks: Iterable[ParameterBlock], addresses: list[int]) -> None:
+        """Of several blocks at once, since a group's thousands of addresses take long to make into an array."""
+        array = None
+        for block in blocks:
+            words = block._words
+            for at, (buffer, offset) in block._relocations:
+                words[at >> 3] = addresses[buffer] + offset
+            if block._table is not None:
+                places, buffers, offsets = block._table
+                array = np.fromiter(addresses, np.int64, len(addresses)) if array is None else array
+                np.frombuffer(words, np.int64)[places >> 3] = array[buffers] + offsets
 
     def set_numbers(self, numbers: list[float]) -> None:
         if self._numbers is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from gemmery.kernels.config import Config
@@ -11,9 +10,9 @@ from gemmery.kernels.mainloops.base import Mainloop
 from gemmery.kernels.spec import KernelSpec, Parts
 
 
-@dataclass(frozen=True, eq=False)
 class Candidates:
-    specs: tuple[KernelSpec, ...]
+    def __init__(self, specs: tuple[KernelSpec, ...]) -> None:
+        self.specs = specs
 
     @cached_property
     def features(self) -> Features:

@@ -14,7 +14,7 @@ LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
 _OCTAVES = 2 ** np.arange(4, 14)
 SAMPLE_ROWS = np.concatenate([_OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
-SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3, 1)
+SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0)
 """The short list is the one that loses least at these M. Half of all weight goes to powers of two."""
 
 

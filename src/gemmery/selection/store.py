@@ -9,9 +9,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmery.errors import ConfigError
 from gemmery.expr.program import INTEGER, NUMBER, Program
@@ -27,8 +26,7 @@ def store_directory() -> Path:
     return cache_directory() / "tuning"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """The place of one result."""
 
     gpu: str

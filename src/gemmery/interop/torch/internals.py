@@ -17,8 +17,9 @@ if torch.__version__ < f"{OLDEST}.0a0":
     raise DeviceError(f"gemmery needs PyTorch {OLDEST} or later, and this is {torch.__version__}: upgrade it")
 
 _everywhere = torch.nn.modules.module
+_module = torch.nn.Module()
 _KNOWS_HOOKS = all(
-    hasattr(torch.nn.Module(), f"_{name}") and hasattr(_everywhere, f"_global_{name}")
+    hasattr(_module, f"_{name}") and hasattr(_everywhere, f"_global_{name}")
     for name in ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 )
 

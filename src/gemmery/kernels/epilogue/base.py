@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -20,6 +20,7 @@ from gemmery.kernels.cost import Constants, Features, Shape, Terms
 from gemmery.kernels.functions import Functions
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.source import Definitions, Provided, define_struct, include
+from gemmery.lazy import cached_property
 from gemmery.problem.dtypes import DType
 from gemmery.problem.epilogue_types import EpilogueTypes
 from gemmery.problem.problem import Problem
@@ -100,8 +101,7 @@ class Store(ABC):
         """The thread that applies the epilogue to each element of the tile."""
 
 
-@dataclass(frozen=True)
-class Access:
+class Access(NamedTuple):
     """How the epilogue reaches an output or an argument."""
 
     dtype: DType
@@ -161,13 +161,28 @@ class Epilogue:
     def bs(self) -> int:
         return len(self.types.inputs) - len(self.args)
 
+    @cached_property
+    def full_bytes(self) -> int:
+        """Of one element of each full argument."""
+        return sum(arg.dtype.size for arg in self.args if arg.is_full)
+
+    @cached_property
+    def held_outputs(self) -> int:
+        """Those that wait in registers while another is stored."""
+        return len(self.outs) - 1 + any(not out.stored for out in self.outs)
+
+    @cached_property
+    def widest_buffered(self) -> int:
+        """The bytes of the widest element that passes through shared memory."""
+        return max((out.dtype.size for out in self.outs if out.buffered), default=1)
+
     @property
     def is_aligned(self) -> bool:
         arrays = (*self.outs, *(arg for arg in self.args if arg.contiguous))
         return all(array.vector * array.dtype.size == WIDEST_ACCESS for array in arrays)
 
     def unaligned(self) -> Epilogue:
-        outs, args = (tuple(replace(array, vector=1) for array in arrays) for arrays in (self.outs, self.args))
+        outs, args = (tuple(array._replace(vector=1) for array in arrays) for arrays in (self.outs, self.args))
         return replace(self, outs=outs, args=args)
 
     def features(self) -> dict[str, float]:

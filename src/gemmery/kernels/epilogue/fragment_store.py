@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from gemmery.kernels.epilogue.base import Epilogue, Store
 from gemmery.kernels.schema import TensorMap
 from gemmery.kernels.source import Definitions
 from gemmery.kernels.tma import tensor_map
+from gemmery.lazy import cached_property
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS
 
@@ -25,16 +25,14 @@ UNSEEN_REGISTERS, REGISTERS_PER_STEP = 16, 4
 
 
 def _registers(epilogue: Epilogue, piece: int, accumulator_size: int) -> int:
-    sizes = sum(arg.dtype.size for arg in epilogue.args if arg.is_full)
-    held = piece * (sizes + epilogue.types.results.size - accumulator_size) // 8
-    return held + piece // 2 * (len(epilogue.outs) - 1 + any(not out.stored for out in epilogue.outs))
+    held = piece * (epilogue.full_bytes + epilogue.types.results.size - accumulator_size) // 8
+    return held + piece // 2 * epilogue.held_outputs
 
 
 def piece_of(epilogue: Epilogue, buffer_bytes: int) -> int:
     """Narrower where whole lines would take more registers than the largest tiles can spare."""
-    widest = max((out.dtype.size for out in epilogue.outs if out.buffered), default=1)
     is_heavy = _registers(epilogue, 64, epilogue.types.results.size) >= HEAVY_REGISTERS and not epilogue.tma_columns
-    return min(32 if is_heavy else 64, buffer_bytes // ROWS // widest)
+    return min(32 if is_heavy else 64, buffer_bytes // ROWS // epilogue.widest_buffered)
 
 
 @dataclass

@@ -1,21 +1,26 @@
-"""The registry of sinks. A product names the one that it needs."""
+"""The registry of sinks. A product names the one that it needs, and the rarer ones are imported only then."""
 
 from collections.abc import Callable
 
 from gemmery.kernels.epilogue.base import Sink
-from gemmery.kernels.epilogue.mirror import Mirror
 from gemmery.problem.products.base import Product
 
 
+def _mirror(product: Product) -> Sink:
+    from gemmery.kernels.epilogue.mirror import Mirror
+
+    return Mirror()
+
+
 def _folding(product: Product) -> Sink:
-    from gemmery.kernels.epilogue.fold_sink import Folding  # Most programs never need it, and importing takes time.
+    from gemmery.kernels.epilogue.fold_sink import Folding
 
     return Folding(product.reductions)
 
 
 _SINKS: dict[str, Callable[[Product], Sink]] = {
     "store": lambda product: Sink(),
-    "mirror": lambda product: Mirror(),
+    "mirror": _mirror,
     "reduce": _folding,
 }
 

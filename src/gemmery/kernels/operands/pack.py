@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -39,8 +39,7 @@ class Writer(NamedTuple):
         return Writer("operands/write.cuh", element, element, WIDEST_ACCESS // element.size)
 
 
-@dataclass(frozen=True)
-class Pack:
+class Pack(NamedTuple):
     source: Operand
     target: View
     """In the workspace, at an offset that is yet to be chosen."""

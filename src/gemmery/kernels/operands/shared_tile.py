@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from gemmery.kernels.operands.loads import Load
 from gemmery.problem.arithmetic import ceil_div, lowest_bit
@@ -14,8 +14,7 @@ BANK_ROW = 128
 """Bytes: 32 banks of 4."""
 
 
-@dataclass(frozen=True)
-class SharedTile:
+class SharedTile(NamedTuple):
     """`parts` matrices of `extent` by `depth`, side by side along M or N, stored as chunks of lines."""
 
     element: DType
@@ -62,8 +61,7 @@ class SharedTile:
         return ceil_div(self.depth if self.k_major else self.extent * self.parts, self.line) * self.lines * self.pitch
 
 
-@dataclass(frozen=True)
-class ThreadCopy:
+class ThreadCopy(NamedTuple):
     vector: int
     lanes: int
     """The threads that stand side by side along the source's contiguous axis."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,12 +66,3 @@ def _check_ranks(a: Shape, b: Shape, ends: Shape) -> None:
             "ragged_matmul takes (T,K) @ (G,K,N) or (K,T) @ (T,N), and ends of shape (G,), "
             f"but a has shape {a}, b has {b} and ends has {ends}"
         )
-
-
-def check_ends(ends: Sequence[int], limit: int) -> None:
-    for index, (begin, end) in enumerate(zip([0, *ends], ends, strict=False)):
-        if not begin <= end <= limit:
-            raise ShapeError(
-                f"ends[{index}] is {end}, but must lie between {begin} and {limit}: "
-                "ends holds each group's cumulative end, not its size"
-            )

@@ -1,19 +1,30 @@
-"""The registry of products."""
+"""The registry of products. The rarer ones are imported at their first use, in a way that Dynamo can trace."""
 
 from collections.abc import Callable
 
 from gemmery.problem.products.base import Product, Shape
 from gemmery.problem.products.dense import Dense
 from gemmery.problem.products.grouped import Apart, Grouped
-from gemmery.problem.products.partitioned import Partitioned
-from gemmery.problem.products.ragged import RaggedK, RaggedRows
 from gemmery.problem.signature import GROUPED, MATMUL, PARTITIONED, RAGGED, Signature
+
+
+def _ragged(signature: Signature, b: Shape) -> Product:
+    from gemmery.problem.products.ragged import RaggedK, RaggedRows
+
+    return RaggedK() if len(b) == 2 else RaggedRows()
+
+
+def _partitioned(signature: Signature, b: Shape) -> Product:
+    from gemmery.problem.products.partitioned import Partitioned
+
+    return Partitioned(*signature.partitions or ())
+
 
 _PRODUCTS: dict[str, Callable[[Signature, Shape], Product]] = {
     MATMUL: lambda signature, b: Dense(),
     GROUPED: lambda signature, b: Apart() if signature.gathers or signature.reduces else Grouped(),
-    RAGGED: lambda signature, b: RaggedK() if len(b) == 2 else RaggedRows(),
-    PARTITIONED: lambda signature, b: Partitioned(*signature.partitions or ()),
+    RAGGED: _ragged,
+    PARTITIONED: _partitioned,
 }
 
 

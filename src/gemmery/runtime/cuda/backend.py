@@ -87,8 +87,7 @@ class CudaExecutable:
         with self._lock:
             if addresses != self._addresses:
                 self._addresses = None
-                for block in self._blocks:
-                    block.set_addresses(addresses)
+                ParameterBlock.set_addresses(self._blocks, addresses)
                 for slot in self._maps:
                     if (address := addresses[slot.buffer] + slot.offset) != slot.address:
                         slot.move(address)

@@ -61,7 +61,7 @@ class EmulatedExecutable:
         ctypes.memset(addresses[-1], 0xFF, self.workspace_bytes)
         for launch, entry in self._launches:
             params = ParameterBlock(launch)
-            params.set_addresses(addresses)
+            ParameterBlock.set_addresses([params], addresses)
             params.set_numbers(numbers)
             for at, described in launch.params.maps:
                 encoded = encode_map(described, addresses[described.address.buffer] + described.address.offset)

@@ -6,7 +6,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -21,6 +20,7 @@ from gemmery.kernels.mainloops.multistage.instructions import Instruction
 from gemmery.kernels.operands.shared_tile import BANK_ROW
 from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, KernelSpec, Parts
+from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import Operand

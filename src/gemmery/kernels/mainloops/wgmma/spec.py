@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from gemmery.kernels.config import Config, Triple
@@ -20,6 +19,7 @@ from gemmery.kernels.schema import TensorMap
 from gemmery.kernels.source import Definitions, Provided, structs
 from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, KernelSpec
 from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
+from gemmery.lazy import cached_property
 from gemmery.problem.problem import MAX_EXTENT, Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
 
