@@ -78,9 +78,10 @@ class TileCost(NamedTuple):
 
 def soft_max(norm: float, *costs: Any) -> Any:
     """Of costs that partly hide behind each other. A norm of 1 would add them, and infinity take the largest."""
-    return sum(cost**norm for cost in sorted(costs, key=np.size)) ** (1 / norm)  # Small arrays first, for speed.
+    first, *rest = sorted(costs, key=np.size)  # Small arrays first, for speed.
+    return sum((cost**norm for cost in rest), first**norm) ** (1 / norm)
 
 
 def total(costs: Any) -> Any:
     """Over the shapes that share a launch."""
-    return costs.sum(axis=-1, keepdims=True)
+    return costs if costs.shape[-1] == 1 else costs.sum(axis=-1, keepdims=True)

@@ -96,8 +96,8 @@ def _streamed_step(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, c
 
 def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, streamed_step: Any, own: Constants) -> Any:
     def waves(items: Any) -> Any:
-        whole = np.floor(items / lanes)
-        rest = items / lanes - whole
+        whole = np.floor(exact := items / lanes)
+        rest = exact - whole
         return whole + (rest > 0) * (1 - own.idle_gain * (1 - rest))
 
     if tiles.shape[-1] > 1:

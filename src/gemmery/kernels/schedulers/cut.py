@@ -33,7 +33,8 @@ class Cut(NamedTuple):
         Stream-K shares the steps of the tiles that do not fill a wave evenly among all clusters.
         """
         streams = parts == STREAM
-        cut = np.where(streams, tiles % clusters, tiles * (parts > 1)) * (steps > 0)
+        left_over = tiles - np.floor(tiles / clusters) * clusters  # NumPy's % is slow on floats.
+        cut = np.where(streams, left_over, tiles * (parts > 1)) * (steps > 0)
         run_steps = np.where(streams, cut * steps, steps)
         run_spans = np.minimum(np.where(streams, clusters, parts), run_steps)
         return Cut(cut, steps, np.where(streams, cut > 0, cut), run_steps, run_spans)
