@@ -9,14 +9,14 @@ from gemmery.kernels.cache import cache_info
 from gemmery.kernels.config import Config
 from gemmery.kernels.schedulers.order import tile_order
 from gemmery.lazy import LazyTable
-from gemmery.problem.operands import Gathered, Mapped, Scaled
+from gemmery.problem.operands import Gathered, LowBit, Mapped, Scaled
 
 if TYPE_CHECKING:
-    from gemmery import blas, reduce
+    from gemmery import blas, formats, reduce
     from gemmery.api.devices import device, memory_pool
     from gemmery.api.plans import Plan, plan
     from gemmery.api.precompiling import precompile
-    from gemmery.api.quantizing import quantize
+    from gemmery.api.quantizing import dequantize, quantize
     from gemmery.api.tuning import tune
     from gemmery.kernels.epilogue.thread_map import ThreadMap, TileShape
 else:
@@ -24,12 +24,14 @@ else:
         __name__,
         {
             "blas": "blas",
+            "formats": "formats",
             "reduce": "reduce",
             "device": "api.devices:device",
             "memory_pool": "api.devices:memory_pool",
             "Plan": "api.plans:Plan",
             "plan": "api.plans:plan",
             "precompile": "api.precompiling:precompile",
+            "dequantize": "api.quantizing:dequantize",
             "quantize": "api.quantizing:quantize",
             "tune": "api.tuning:tune",
             "ThreadMap": "kernels.epilogue.thread_map:ThreadMap",
@@ -55,6 +57,7 @@ __all__ = [
     "DeviceError",
     "Gathered",
     "GemmError",
+    "LowBit",
     "Mapped",
     "Plan",
     "Scaled",
@@ -63,7 +66,9 @@ __all__ = [
     "TileShape",
     "blas",
     "cache_info",
+    "dequantize",
     "device",
+    "formats",
     "grouped_matmul",
     "matmul",
     "memory_pool",

@@ -37,6 +37,9 @@ class LazyTable(Mapping[str, Value]):
             entry = self._entries[key] = cast(Value, getattr(module, name) if name else module)
         return entry
 
+    def loaded(self) -> list[str]:
+        return [key for key, entry in self._entries.items() if not isinstance(entry, str)]
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 

@@ -1,17 +1,19 @@
 """The registry of mainloops."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 
 from gemmery.kernels.config import MAINLOOP_NAMES, Config
 from gemmery.kernels.mainloops.base import Mainloop
+from gemmery.kernels.mainloops.mixed.mainloop import Mixed
 from gemmery.kernels.mainloops.wgmma.mainloop import Wgmma
 from gemmery.lazy import LazyTable
 from gemmery.problem.problem import Problem
 
 MAINLOOPS = LazyTable[type[Mainloop]](
-    __package__, {"wgmma": Wgmma, "mma": "multistage.mma:Mma", "simt": "multistage.simt:Simt"}
+    __package__, {"wgmma": Wgmma, "mma": "multistage.mma:Mma", "simt": "multistage.simt:Simt", "mixed": Mixed}
 )
+"""One that can have a rank of 0 or less is given as its class, and the others by their places."""
 MAINLOOP_NAMES += MAINLOOPS
 REFERENCE = Config(mainloop="simt")
 """It shares no multiply instruction with the others, so the tuner checks them against it."""
@@ -22,13 +24,16 @@ def _named(name: str) -> Mainloop:
     return MAINLOOPS[name]()
 
 
+def _ranked(names: Iterable[str], problem: Problem) -> list[Mainloop]:
+    return sorted(map(_named, names), key=lambda each: each.rank(problem))
+
+
 def mainloops_for(problem: Problem, config: Config) -> Iterator[Mainloop]:
-    """In order of preference. No rank is below 0, so one of that rank comes before the rest are imported."""
+    """In order of preference. Those of rank 0 or less come before the others are imported."""
     if config.mainloop:
         yield _named(config.mainloop)
     elif config.instruction:
         yield from (each for each in map(_named, MAINLOOPS) if each.owns(config.instruction))
     else:
-        yield from (each for each in map(_named, MAINLOOPS) if each.rank(problem) == 0)
-        ranked = sorted(map(_named, MAINLOOPS), key=lambda each: each.rank(problem))
-        yield from (each for each in ranked if each.rank(problem) != 0)
+        yield from (each for each in _ranked(MAINLOOPS.loaded(), problem) if each.rank(problem) <= 0)
+        yield from (each for each in _ranked(MAINLOOPS, problem) if each.rank(problem) > 0)

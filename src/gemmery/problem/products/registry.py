@@ -22,7 +22,9 @@ def _partitioned(signature: Signature, b: Shape) -> Product:
 
 _PRODUCTS: dict[str, Callable[[Signature, Shape], Product]] = {
     MATMUL: lambda signature, b: Dense(),
-    GROUPED: lambda signature, b: Apart() if signature.gathers or signature.reduces else Grouped(),
+    GROUPED: lambda signature, b: (
+        Apart() if signature.gathers or signature.reduces or signature.is_coded else Grouped()
+    ),
     RAGGED: _ragged,
     PARTITIONED: _partitioned,
 }
