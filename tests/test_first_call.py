@@ -85,3 +85,51 @@ print(gm.cache_info().compiles, "cuda.bindings.nvrtc" in sys.modules)
 def test_importing_loads_nothing_slow():
     program = "print(*{'torch', 'jax', 'cupy', 'cuda', 'ml_dtypes', 'rich', 'typer'} & set(sys.modules))"
     assert printed_by(program, "cpu") == []
+
+
+def test_planning_a_plain_product_for_hopper_loads_no_rare_part():
+    pytest.importorskip("torch")
+    program = """
+import torch
+from gemmery.api.products import call_of
+from gemmery.interop import describe
+from gemmery.kernels.target import Target
+from gemmery.runtime.request import validate
+from gemmery.selection.select import emit, select
+a, b = torch.empty(2, 256, 256, dtype=torch.bfloat16)
+job = validate(describe(call_of("test", gm.matmul, (a, b), {}), "test"))
+emit(job, select(job, None, Target.named("sm_90")))
+print(*sys.modules)
+"""
+    rare = (
+        *("blas", "formats", "reduce", "api.devices", "api.plans", "api.precompiling", "api.quantizing", "api.tuning"),
+        *("interop.gradients", "expr.derivative", "runtime.numpy", "runtime.cuda.pool", "runtime.emulator"),
+        *("kernels.mainloops.multistage", "kernels.mainloops.mixed.spec", "kernels.routines"),
+        *("kernels.schedulers.grouped", "kernels.epilogue.fold_sink", "problem.products.ragged"),
+    )
+    assert not {f"gemmery.{name}" for name in rare} & set(printed_by(program, "cpu"))
+
+
+def test_every_public_name_is_listed_before_its_first_use():
+    program = "print(*set(gm.__all__) - set(dir(gm)), *(name for name in gm.__all__ if not hasattr(gm, name)))"
+    assert printed_by(program, "cpu") == []
+    assert not hasattr(gm, "matmult")
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        "gm.matmul(a, a, epilogue=lambda s: gm.reduce.sum(s))",
+        "gm.matmul(gm.quantize(a.detach()), gm.quantize(a.detach()), out_dtype=a.dtype)",
+        "gm.ragged_matmul(a, a[None], torch.tensor([8]))",
+        "gm.partitioned_matmul(a, a, 2)",
+    ],
+)
+def test_a_first_use_may_be_inside_a_compiled_function(expression):
+    pytest.importorskip("torch")
+    program = f"""
+import torch
+function, a = lambda a: {expression}, torch.ones(8, 8, requires_grad=True)
+print(torch.equal(torch.compile(function, fullgraph=True, backend="aot_eager")(a), function(a)))
+"""
+    assert printed_by(program, "cpu") == ["True"]

@@ -119,3 +119,15 @@ def test_the_descriptor_call_and_quantize(device):
     assert torch.equal(c[6:].view(8, 8), a.view(8, 8) @ a.view(8, 8))
     quantized = gm.quantize(a.view(8, 8), torch.float8_e4m3fn, block=(1, None))
     assert torch.allclose(quantized.values.float() * quantized.scale, a.view(8, 8))
+
+
+@pytest.mark.parametrize("odd", ["none", "negated", "empty", "transposed", "left by a transform"])
+def test_one_odd_tensor_among_the_many_of_a_group(odd):
+    members, leaked = list(torch.arange(640.0).reshape(40, 4, 4) % 7), []
+    if odd == "left by a transform":
+        torch.func.grad(lambda x: leaked.append(x * 1) or x.sum())(members[9])
+    own = {"negated": torch._neg_view(members[9]), "empty": torch.empty(0, 4), "transposed": members[9].T}
+    a = [*members[:9], leaked[0] if leaked else own.get(odd, members[9]), *members[10:]]
+    for _ in range(2):
+        for result, x, y in zip(gm.grouped_matmul(a, members), a, members, strict=True):
+            assert torch.equal(result, x @ y)

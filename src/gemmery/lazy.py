@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
+Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):
@@ -22,6 +23,14 @@ else:
                 return self
             value = instance.__dict__[self.func.__name__] = self.func(instance)
             return value
+
+
+def keep(cache: dict[Key, Value], key: Key, value: Value, limit: int) -> Value:
+    """Empties a full cache first. So a look-up is a plain dict's, and needs no lock."""
+    if len(cache) >= limit:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 class LazyTable(Mapping[str, Value]):

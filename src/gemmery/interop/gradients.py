@@ -7,7 +7,7 @@ outputs. backward.py has the pass itself, and plain_forms.py what gathers and re
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gemmery.errors import ConfigError
@@ -156,3 +156,9 @@ def _with_gathers(
         if found[at] is not None:
             found[at] = plain_forms.along(axis, library.add_rows, found[at], inputs[index], call.inputs[at].shape[axis])
     return [found.get(at) for at in range(len(inputs))]
+
+
+def for_every_result(of_floats: Iterable[Any], are_floats: Iterable[bool]) -> list[Any]:
+    """Tangents or gradients, with None in the place of each result that is an index and so has none."""
+    own = iter(of_floats)
+    return [next(own) if is_float else None for is_float in are_floats]

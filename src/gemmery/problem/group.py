@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.errors import DTypeError, GemmError
+from gemmery.lazy import keep
 from gemmery.problem.job import Member
 from gemmery.problem.limits import MAX_INT8_K
 from gemmery.problem.problem import SCALE_BLOCK, Problem
@@ -65,14 +66,12 @@ class Group(Sequence[Member]):
         table = np.stack([*facts, is_odd * np.arange(1, count + 1)], axis=1, dtype=np.int32)
         keys, firsts, self.kinds = np.unique(table.view(f"V{table[0].nbytes}").ravel(), True, True)
 
-        if len(_examples) > MAX_KINDS:
-            _examples.clear()
         self.examples: list[Member] = [first] * len(keys)
         """One of each kind, which may come from an earlier group. `kinds` has each member's place here."""
         shared, order = (signature, *first.dtypes), firsts.argsort()
         for kind, index, key in zip(order.tolist(), firsts[order].tolist(), keys[order].tolist(), strict=True):
             known = {} if is_odd[index] else _examples
-            self.examples[kind] = known.get((shared, key)) or known.setdefault((shared, key), self[index])
+            self.examples[kind] = known.get((shared, key)) or keep(known, (shared, key), self[index], MAX_KINDS)
 
     def _facts(self, places: Places, shapes: Integers) -> list[Any]:
         """All that validation and the choice of kernels can tell about the arrays' sizes and strides."""

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gemmery.lazy import keep
 from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.request import Request
 
@@ -38,9 +39,8 @@ class Memo(dict[Request, Launcher]):
                 self._arrays += arrays
 
     def missed(self, key: Any) -> None:
-        if len(self._misses) >= MAX_KEYS:
-            self._misses.clear()
-        self._misses[hash(key)] += 1
+        digest = hash(key)
+        keep(self._misses, digest, self._misses[digest] + 1, MAX_KEYS)
 
     def wants_shortcut(self, key: Any) -> bool:
         """Only for work that has come before, since making one costs more than a call."""

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.mainloops.base import THRESHOLDS
+from gemmery.lazy import keep
 from gemmery.problem.job import Job, Member
 from gemmery.problem.problem import MAX_EXTENT
 from gemmery.problem.signature import MATMUL, places_of
@@ -66,11 +67,8 @@ def prepare(request: Request, families: dict[Any, _Family], anew: Callable[[Requ
             return Launcher(request, job, outs, [], launches, family.backend.load(job, launches))
     launcher = anew(request)
     if not family and _is_resizable(launcher):
-        if len(families) >= MAX_FAMILIES:
-            families.clear()
-        families[key] = _Family(
-            launcher.choices[0].among, launcher.outs, request.backend(), str(store.store_directory())
-        )
+        family = _Family(launcher.choices[0].among, launcher.outs, request.backend(), str(store.store_directory()))
+        keep(families, key, family, MAX_FAMILIES)
     return launcher
 
 

@@ -20,6 +20,7 @@ from gemmery.kernels.schedulers.cut import parts_of
 from gemmery.kernels.schedulers.registry import cluster_scheduler_of, schedulers_of
 from gemmery.kernels.spec import Parts
 from gemmery.kernels.target import Target
+from gemmery.lazy import keep
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS
 from gemmery.selection.candidates import Candidates, candidates_of
@@ -71,9 +72,7 @@ def approaches_of(problem: Problem, config: Config, target: Target) -> Approache
         return Approaches(tuple(found), known.refusals)
     approaches = _search(problem, config, target)
     if not any(each.steps.packs for each in approaches.found):
-        if len(_known) >= MAX_KNOWN:
-            _known.clear()
-        _known[key] = approaches
+        keep(_known, key, approaches, MAX_KNOWN)
     return approaches
 
 

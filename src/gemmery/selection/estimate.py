@@ -73,7 +73,7 @@ def estimate(
     inputs = shape.k * (shape.m * kernels.a_size + shape.n * kernels.b_size)
     traffic = total(shape.copies * (inputs + spec.epilogue.sink.traffic(kernels, shape, constants)))
     bounds = {
-        "compute": _compute(cost, tiles, lanes, cut, _streamed_step(cost, kernels, inputs, tiles, cut, own), own),
+        "compute": _compute(cost, kernels, inputs, tiles, lanes, cut, own),
         "memory": traffic / own.memory_rate,
         "memory through few multiprocessors": traffic / (np.minimum(items, lanes) * blocks) / own.block_memory_rate,
     }
@@ -95,7 +95,7 @@ def _streamed_step(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, c
     return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / own.memory_rate)
 
 
-def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, streamed_step: Any, own: Constants) -> Any:
+def _compute(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, lanes: Any, cut: Cut, own: Constants) -> Any:
     def waves(items: Any) -> Any:
         whole = np.floor(exact := items / lanes)
         rest = exact - whole
@@ -104,6 +104,9 @@ def _compute(cost: TileCost, tiles: Any, lanes: Any, cut: Cut, streamed_step: An
     if tiles.shape[-1] > 1:
         longest = cost.tile.max(axis=-1, keepdims=True)
         return np.maximum(total(tiles * cost.tile) / lanes + own.imbalance * longest, longest) + cost.tail[..., :1]
+    if not np.any(cut.tiles):
+        return waves(tiles - cut.tiles) * cost.tile + cost.tail
+    streamed_step = _streamed_step(cost, kernels, inputs, tiles, cut, own)
     span = np.ceil(cut.run_steps / np.maximum(1, cut.run_spans)) * np.where(cut.streams, streamed_step, cost.step)
     return waves(tiles - cut.tiles) * cost.tile + waves(cut.spans) * (span + cost.epilogue) + cost.tail
 

@@ -25,7 +25,8 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         sides = (n * one, rows) if outline.swapped else (rows, n * one)
-        tables.append(table_of(outline, Shape(*sides, k * one, one)).cycles.min(axis=1))
+        table = table_of(outline, Shape(*sides, k * one, one))
+        tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))
     picked: list[int] = []

@@ -171,8 +171,7 @@ def _tangent_types(*kinds: Any, work: _Work, needed: tuple[bool, ...]) -> list[A
 
 
 def _for_every_result(of_floats: Sequence[Any], inputs: Sequence[Any], work: _Work) -> list[Any]:
-    own, kinds = iter(of_floats), _result_types(*map(jax.typeof, inputs), work=work)
-    return [next(own) if _is_float(kind) else None for kind in kinds]
+    return gradients.for_every_result(of_floats, map(_is_float, _result_types(*map(jax.typeof, inputs), work=work)))
 
 
 def _zeros_for_undefined(arrays: Sequence[Any]) -> list[Any]:

@@ -15,7 +15,7 @@ from gemmery.interop.torch import internals
 from gemmery.interop.torch.autocast import autocast_call
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.replay import launch, unrepeatable
-from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS
+from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS, are_plain
 from gemmery.problem.signature import changed
 from gemmery.runtime.arrays import refuse_foreign
 from gemmery.runtime.call import Call
@@ -39,7 +39,7 @@ def run_group(call: Call) -> list[Any]:
     """Like `run`, which would ask each of thousands of tensors whether a transform has wrapped it."""
     tensors = call.inputs + (call.outs or [])
     is_straight = internals.is_unwatched(()) and internals.forward_level() < 0 and not internals.any_autocast()
-    if is_straight and set(map(type, tensors)).issubset(PLAIN) and not needs_gradient(tensors):
+    if is_straight and are_plain(tensors) and not needs_gradient(tensors):
         with suppress(DTypeError):  # A wrapped tensor has no memory, and is refused before anything is written.
             return launch(call)
     return run(call)

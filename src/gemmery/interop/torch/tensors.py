@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import starmap
+from operator import attrgetter
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gemmery.errors import DeviceError, DTypeError, ShapeError
 from gemmery.interop.torch import internals
@@ -19,6 +21,12 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 WRAPPERS = ("DTensor", "FakeTensor", "FunctionalTensor")
 """The subclasses that the products take, through the custom op."""
 DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
+MANY = 64
+"""From so many tensors on, it is quicker to read one fact of all than all facts of one."""
+
+
+def are_plain(tensors: Sequence[Any]) -> bool:
+    return set(map(type, tensors)).issubset(PLAIN)
 
 
 class Tensors:
@@ -33,6 +41,8 @@ class Tensors:
         layouts: list[Layout] = []
         addresses: list[int] = []
         try:
+            if len(arrays) >= MANY and (found := _inspect_by_columns(arrays)):
+                return found
             for tensor in arrays:
                 if type(tensor) not in PLAIN or tensor.is_neg():
                     tensor = arrays[len(addresses)] = self._unusual(tensor, len(addresses) >= first_output)
@@ -87,6 +97,17 @@ class Tensors:
 
     def written(self, outs: list[Any]) -> None:
         internals.increment_version(outs)
+
+
+def _inspect_by_columns(tensors: list[Any]) -> tuple[list[Layout], list[int]] | None:
+    """None unless each can be read as it lies."""
+    if not are_plain(tensors) or any(map(Tensor.is_neg, tensors)):
+        return None
+    if not all(addresses := list(map(Tensor.data_ptr, tensors))):
+        return None
+    dtypes, shapes, devices = (map(attrgetter(name), tensors) for name in ("dtype", "shape", "device"))
+    misalignments = [address & 15 for address in addresses]
+    return list(map(layout_of, dtypes, shapes, map(Tensor.stride, tensors), misalignments, devices)), addresses
 
 
 def _without_memory(tensor: Any, is_output: bool) -> Any:

@@ -67,8 +67,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             results = empty_results(ctx.work.call(inputs))
 
             def for_every_result(of_floats: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-                own = iter(of_floats)
-                return tuple(next(own) if each.is_floating_point() else None for each in results)
+                return tuple(gradients.for_every_result(of_floats, [each.is_floating_point() for each in results]))
 
             def backward(*of_floats: Tensor) -> list[Tensor]:
                 return list(itertools.compress(ctx.work.backward(inputs, needed, for_every_result(of_floats)), needed))
