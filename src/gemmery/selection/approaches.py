@@ -20,6 +20,7 @@ from gemmery.kernels.schedulers.cut import parts_of
 from gemmery.kernels.schedulers.registry import cluster_scheduler_of, schedulers_of
 from gemmery.kernels.spec import Parts
 from gemmery.kernels.target import Target
+from gemmery.lazy import keep
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS
 from gemmery.selection.candidates import Candidates, candidates_of
@@ -71,9 +72,7 @@ def approaches_of(problem: Problem, config: Config, target: Target) -> Approache
         return Approaches(tuple(found), known.refusals)
     approaches = _search(problem, config, target)
     if not any(each.steps.packs for each in approaches.found):
-        if len(_known) >= MAX_KNOWN:
-            _known.clear()
-        _known[key] = approaches
+        keep(_known, key, approaches, MAX_KNOWN)
     return approaches
 
 
@@ -105,7 +104,7 @@ def _search(problem: Problem, config: Config, target: Target) -> Approaches:
     found: list[Approach] = []
     refusals: dict[str, str] = {}
     for mainloop in mainloops_for(problem, config):
-        if found and not (mainloop.rivals_packing and found[0].steps.packs and not problem.batch_invariant):
+        if found and not mainloop.rivals_packing:
             continue
         reasons = {}
         for way, (oriented, swapped) in enumerate(orientations(problem)):
@@ -120,6 +119,8 @@ def _search(problem: Problem, config: Config, target: Target) -> Approaches:
                 found += more
         if not found:
             refusals[mainloop.name] = reasons[min(reasons)]
+        elif problem.batch_invariant or not found[0].steps.packs:
+            break
     if not found:
         listed = "".join(f"\n  {name}: {refusal}" for name, refusal in refusals.items())
         raise ConfigError(f"no mainloop can run {config} on {problem.a.view.dtype}:{listed}")

@@ -14,7 +14,7 @@ LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
 _OCTAVES = 2 ** np.arange(4, 14)
 SAMPLE_ROWS = np.concatenate([_OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
-SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3, 1)
+SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0)
 """The short list is the one that loses least at these M. Half of all weight goes to powers of two."""
 
 
@@ -25,7 +25,8 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         sides = (n * one, rows) if outline.swapped else (rows, n * one)
-        tables.append(table_of(outline, Shape(*sides, k * one, one)).cycles.min(axis=1))
+        table = table_of(outline, Shape(*sides, k * one, one))
+        tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))
     picked: list[int] = []

@@ -1,23 +1,39 @@
 """The registry of mainloops."""
 
+from collections.abc import Iterable, Iterator
+from functools import cache
+
 from gemmery.kernels.config import MAINLOOP_NAMES, Config
 from gemmery.kernels.mainloops.base import Mainloop
 from gemmery.kernels.mainloops.mixed.mainloop import Mixed
-from gemmery.kernels.mainloops.multistage.mma import Mma
-from gemmery.kernels.mainloops.multistage.simt import Simt
 from gemmery.kernels.mainloops.wgmma.mainloop import Wgmma
+from gemmery.lazy import LazyTable
 from gemmery.problem.problem import Problem
 
-MAINLOOPS: dict[str, Mainloop] = {each.name: each for each in (Wgmma(), Mma(), Simt(), Mixed())}
+MAINLOOPS = LazyTable[type[Mainloop]](
+    __package__, {"wgmma": Wgmma, "mma": "multistage.mma:Mma", "simt": "multistage.simt:Simt", "mixed": Mixed}
+)
+"""One that can have a rank of 0 or less is given as its class, and the others by their places."""
 MAINLOOP_NAMES += MAINLOOPS
-REFERENCE = Config(mainloop=Simt.name)
+REFERENCE = Config(mainloop="simt")
 """It shares no multiply instruction with the others, so the tuner checks them against it."""
 
 
-def mainloops_for(problem: Problem, config: Config) -> list[Mainloop]:
-    """In order of preference."""
+@cache
+def _named(name: str) -> Mainloop:
+    return MAINLOOPS[name]()
+
+
+def _ranked(names: Iterable[str], problem: Problem) -> list[Mainloop]:
+    return sorted(map(_named, names), key=lambda each: each.rank(problem))
+
+
+def mainloops_for(problem: Problem, config: Config) -> Iterator[Mainloop]:
+    """In order of preference. Those of rank 0 or less come before the others are imported."""
     if config.mainloop:
-        return [MAINLOOPS[config.mainloop]]
-    if config.instruction:
-        return [each for each in MAINLOOPS.values() if each.owns(config.instruction)]
-    return sorted(MAINLOOPS.values(), key=lambda each: each.rank(problem))
+        yield _named(config.mainloop)
+    elif config.instruction:
+        yield from (each for each in map(_named, MAINLOOPS) if each.owns(config.instruction))
+    else:
+        yield from (each for each in _ranked(MAINLOOPS.loaded(), problem) if each.rank(problem) <= 0)
+        yield from (each for each in _ranked(MAINLOOPS, problem) if each.rank(problem) > 0)
