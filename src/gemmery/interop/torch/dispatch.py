@@ -12,7 +12,6 @@ from torch import Tensor
 
 from gemmery.errors import ConfigError, DTypeError
 from gemmery.interop.torch import internals
-from gemmery.interop.torch.autocast import autocast_call
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.replay import launch, unrepeatable
 from gemmery.interop.torch.tensors import PLAIN, TENSORS, WRAPPERS, are_plain
@@ -32,7 +31,11 @@ def run(call: Call) -> list[Any]:
         from gemmery.interop.torch.sharding import run_sharded
 
         return run_sharded(call, run)
-    return run_as_typed(autocast_call(call) if internals.any_autocast() else call)
+    if internals.any_autocast():
+        from gemmery.interop.torch.autocast import autocast_call
+
+        call = autocast_call(call)
+    return run_as_typed(call)
 
 
 def run_group(call: Call) -> list[Any]:
