@@ -33,14 +33,18 @@ class Library:
     def __call__(self, array):
         if array is None or self.name == "numpy":
             return array
-        if self.name != "torch":
-            return (self.module.numpy if self.name == "jax" else self.module).asarray(array)
+        if self.name == "jax":
+            return self.module.numpy.asarray(array)
+        if self.name == "cupy":  # It copies no fp8, but can view bytes as such.
+            return self.module.asarray(array.view(f"u{array.itemsize}")).view(array.dtype)
         bits = self.module.from_numpy(array.copy().view(f"i{array.itemsize}"))
         return bits.view(getattr(self.module, array.dtype.name)).to(self.device)
 
     def back(self, array):
         if self.name != "torch":
-            return array.get() if self.name == "cupy" else np.asarray(array)
+            return (
+                array.view(f"u{array.itemsize}").get().view(array.dtype) if self.name == "cupy" else np.asarray(array)
+            )
         name = str(array.dtype).removeprefix("torch.")
         bits = array.view(getattr(self.module, f"int{8 * array.dtype.itemsize}"))
         return bits.cpu().numpy().view(getattr(ml_dtypes, name, name))
@@ -153,7 +157,7 @@ def test_every_fp4_code_with_every_scale(library):
     for format, scales in (("mxfp4", powers), ("nvfp4", wide(bits.view(numpy_type("e4m3"))))):
         weight = pack(library(codes), library(bits), None, format)
         assert_array_equal(library.dense(weight, "float64"), E2M1 * scales)
-        rows = slice(2 if library.name == "jax" else 0, None)  # XLA flushes subnormal numbers.
+        rows = slice(2 if library.name in ("jax", "cupy") else 0, None)  # They flush subnormal numbers.
         with np.errstate(over="ignore"):
             assert_array_equal(library.dense(weight)[rows], (E2M1 * scales).astype(np.float32)[rows])
 

@@ -101,9 +101,9 @@ def _arguments(choices: list[Choice]) -> tuple[Any, ...]:
     )
 
 
-def fit(timed: Timed, start: Table, only: str | None = None) -> Table:
+def fit(timed: Timed, start: Table, only: list[str] | None = None) -> Table:
     """A new part has no earlier fit to stay near, so `only` its constants move, and freely."""
-    moving = [only] if only else list(start)
+    moving = only or list(start)
 
     def scaled(changes: Floats, digits: int = 17) -> Table:
         factors = iter(np.exp(changes))
@@ -134,7 +134,7 @@ def text_of(table: Table) -> str:
 
 def main(
     path: Path = timings.FILE,
-    part: Annotated[str | None, typer.Option(help="Fit only this part's constants.")] = None,
+    part: Annotated[list[str] | None, typer.Option(help="Fit only these parts' constants.")] = None,
     write: Annotated[bool, typer.Option(help="Rewrite constants.json.")] = False,
 ) -> None:
     timed, start = Timed(timings.load(path)), json.loads(CONSTANTS_FILE.read_bytes())

@@ -4,13 +4,24 @@ The file lists kernels once. Each case then has a row of [kernel's index, split_
 """
 
 import json
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
-from gemmery.cli.benchmark.workloads import Workload, experts, fused, gram, narrow_weights, scaled
+from gemmery.cli.benchmark.workloads import (
+    Arguments,
+    Arrays,
+    Workload,
+    experts,
+    fused,
+    gram,
+    narrow_weights,
+    quantized,
+    scaled,
+)
 from gemmery.kernels.spec import KernelSpec
 from gemmery.kernels.target import Target
 from gemmery.selection.choice import Choice
@@ -36,6 +47,26 @@ _SQUARES = (
     (2560, 2560),
     (4600, 320),
 )
+_LAYERS = ((1024, 4096), (2048, 2048), (14336, 4096), (3584, 18944), (10240, 8192), (5120, 1536))
+_EXPERTS = (
+    (128, 96, 1536, 2048),
+    (128, 1024, 2048, 768),
+    (128, 16384, 1536, 2048),
+    (8, 16, 14336, 4096),
+    (8, 2048, 4096, 4096),
+)
+
+
+def _quantized_experts(count: int, rows: int, n: int, k: int) -> Workload:
+    plain = experts(count, rows, n, k)
+
+    def make(arrays: Arrays) -> Arguments:
+        x, _, ends = plain.make(arrays)[0]
+        return (x, arrays.quantized((count, n, k), "int4").mT, ends), {}
+
+    return replace(plain, name=f"{plain.name}, int4 weights", make=make)
+
+
 FIXED = SUITES | {
     "more": [
         *(fused(*size, kind) for size in _SIZES for kind in ("gelu", "residual", "swiglu")),
@@ -47,13 +78,18 @@ FIXED = SUITES | {
         ),
         *(narrow_weights(m, n, 4096) for m in (32, 64, 128, 200) for n in (2048, 14336)),
     ],
+    "weights": [
+        *(quantized(m, n, k, "int4") for m in (4, 12, 32, 100, 180, 512, 1500) for n, k in _LAYERS),
+        *(quantized(m, n, k, "e4m3") for m in (8, 128, 1024) for n, k in _LAYERS[::2]),
+        *(_quantized_experts(*size) for size in _EXPERTS),
+    ],
     "triangles": [
         *(gram(*size, "bf16", symmetric=True) for size in _SQUARES),
         *(gram(*size, dtype, symmetric=True) for size in _SQUARES[:4] for dtype in ("f32", "f64")),
         *(gram(*size, dtype, symmetric=True) for size in ((7000, 24), (4096, 128)) for dtype in ("f32", "f64")),
     ],
 }
-"""These two have the kinds of product that the random suites lack, at sizes that the fixed ones do."""
+"""These have the kinds of product that the random suites lack, at sizes that the fixed ones do."""
 
 Key = tuple[str, int | str]
 Cases = dict[str, dict[Key, float]]

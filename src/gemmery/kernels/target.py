@@ -12,6 +12,8 @@ KIB = 1024
 HOPPER = 90
 BLACKWELL = 100
 OLDEST = 70
+LARGE_CLUSTERS_SHARE = 10 / 11
+"""A cluster lies within one group of multiprocessors, and those of more than two blocks leave some of each idle."""
 
 # The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
 _ARCHITECTURES = {
@@ -68,8 +70,7 @@ class Target:
         return KIB if self.arch >= 80 else 0
 
     def sms_for(self, cluster: int) -> int:
-        """A cluster lies within one group of multiprocessors, and large ones leave some of each group idle."""
-        return self.sms if cluster <= 2 else max(1, self.sms * 10 // 11)
+        return self.sms if cluster <= 2 else max(1, int(self.sms * LARGE_CLUSTERS_SHARE + 1e-9))
 
     def blocks_that_fit(self, shared_bytes: int) -> int:
         return (self.shared_bytes + self._reserved_bytes) // (shared_bytes + self._reserved_bytes)

@@ -13,15 +13,20 @@ from gemmery.selection.estimate import table_of
 LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
 _OCTAVES = 2 ** np.arange(4, 14)
-SAMPLE_ROWS = np.concatenate([_OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
-SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0)
-"""The short list is the one that loses least at these M. Half of all weight goes to powers of two."""
+SAMPLE_ROWS = np.concatenate([[8], _OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
+SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, [8, *_OCTAVES]), 3.0, 1.0)
+"""The short list is the one that loses least at these M. Half of all weight goes to powers of two.
+
+The first counts only where some tile is that short.
+"""
 
 
 @lru_cache(maxsize=4096)
 def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]:
     """For each approach, the indices of its listed kernels. It adds, one at a time, the kernel that gains most."""
-    rows, one = SAMPLE_ROWS.reshape(1, 1, -1, 1).astype(np.float64), np.ones((1, 1, 1, 1))
+    first = outlines[0]
+    skipped = int(first.swapped or first.candidates.features.m.min() > SAMPLE_ROWS[0])
+    rows, one = SAMPLE_ROWS[skipped:].reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         sides = (n * one, rows) if outline.swapped else (rows, n * one)
@@ -29,9 +34,9 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
         tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))
-    picked: list[int] = []
+    picked, weights = list[int](), SAMPLE_WEIGHTS[skipped:]
     for _ in range(3 * LENGTH):  # Later rounds reconsider the earlier picks in turn.
         picked = picked[1 - LENGTH :]
-        picked.append(int((np.minimum(losses, losses[picked].min(axis=0, initial=np.inf)) @ SAMPLE_WEIGHTS).argmin()))
+        picked.append(int((np.minimum(losses, losses[picked].min(axis=0, initial=np.inf)) @ weights).argmin()))
     listed = [kernels[each] for each in dict.fromkeys(picked)]
     return [[index for owner, index in listed if owner == number] for number in range(len(outlines))]

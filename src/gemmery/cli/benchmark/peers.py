@@ -32,7 +32,7 @@ class TorchArrays:
     def holding(self, values: Any) -> Any:
         return torch.from_numpy(values).cuda()
 
-    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+    def quantized(self, shape: tuple[int, ...], format: str) -> Any:
         return quantize_weight(self.normal(shape, "bf16"), format)
 
 

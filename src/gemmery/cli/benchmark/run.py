@@ -138,7 +138,7 @@ class HostArrays:
     def holding(self, values: Any) -> Any:
         return values
 
-    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+    def quantized(self, shape: tuple[int, ...], format: str) -> Any:
         return quantize_weight(self.normal(shape, "bf16"), format)
 
 

@@ -29,7 +29,7 @@ class Arrays(Protocol):
     def holding(self, values: Any) -> Any:
         """A NumPy array's values."""
 
-    def quantized(self, shape: tuple[int, int], format: str) -> Any:
+    def quantized(self, shape: tuple[int, ...], format: str) -> Any:
         """A normal bf16 weight, by `quantize_weight`."""
 
 
@@ -63,12 +63,14 @@ class _Untouched:
     def holding(self, values: Any) -> Any:
         return values
 
-    def quantized(self, shape: tuple[int, int], format: str) -> Any:
-        rows, columns = shape
+    def quantized(self, shape: tuple[int, ...], format: str) -> Any:
+        *batch, rows, columns = shape
         if format not in FOUR_BITS:
-            return gm.Scaled(self.normal(shape, format), self.normal((rows, 1), "f32"))
+            return gm.Scaled(self.normal(shape, format), self.normal((*batch, rows, 1), "f32"))
         band = quantize_weight(np.zeros((BAND_ROWS, columns), BF16.numpy), format)
-        return replace(band, data=self.normal((ceil_div(rows, BAND_ROWS), band.data.shape[-1]), "i8"), rows=rows)
+        return replace(
+            band, data=self.normal((*batch, ceil_div(rows, BAND_ROWS), band.data.shape[-1]), "i8"), rows=rows
+        )
 
 
 def _matrix(arrays: Arrays, shape: Sequence[int], dtype: str, order: str) -> Any:

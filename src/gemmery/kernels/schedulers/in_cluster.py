@@ -12,6 +12,7 @@ from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.schedulers.base import Assignment, Scheduler, Work
 from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.spec import KernelSpec
+from gemmery.kernels.target import LARGE_CLUSTERS_SHARE
 from gemmery.problem.arithmetic import round_up
 
 COUNTS = (2, 3, 4, 6, 8)
@@ -40,7 +41,8 @@ class InCluster(Scheduler):
 
     def seen_by_blocks(self, kernels: Features, shape: Shape, cut: Cut) -> Shape:
         k = np.ceil(np.ceil(shape.k / kernels.k) / cut.run_spans) * kernels.k
-        return Shape(shape.m, shape.n, k, shape.copies * cut.run_spans)
+        crowding = np.where(cut.run_spans > 2, 1 / LARGE_CLUSTERS_SHARE, 1)
+        return Shape(shape.m, shape.n, k, shape.copies * cut.run_spans * crowding)
 
     def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:
         own, waves = constants.exchange, np.ceil(situation.items / kernels.clusters)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,31 +23,34 @@ class Tile(NamedTuple):
     width: int
     """The N of all Bs together."""
     slice: int
-    """Each warp's K in a step of 4-bit weights. That of 8-bit ones is half as long, down to 64."""
+    """Each warp's K in a step of 4-bit weights. With mma.sync, that of 8-bit ones is half as long, down to 64."""
     warps: int
     slices: int = 1
     """The warps along N, and along K."""
 
 
 WGMMA_TILES = (
-    *(Tile(m, n, 128, n // 16) for m in (32, 64) for n in (64, 128, 192, 256)),
-    *(Tile(m, n, k, n // 16, s) for m in (32, 64) for n, k, s in ((64, 128, 2), (64, 64, 4), (128, 128, 2))),
-    Tile(64, 256, 128, 8),
+    *(Tile(m, n, 128, n // 16) for m in (32, 64) for n in (128, 256)),
+    *(Tile(m, n, 128, n // 16, 2) for m in (32, 64, 128) for n in (64, 128)),
+    *(Tile(m, n, 128, n // 16) for m in (64, 96, 128) for n in (64, 192)),
+    *(Tile(m, 128, 128, 8) for m in (96, 128)),
+    Tile(64, 256, 64, 8, 2),
+    Tile(64, 256, 64, 16),
+    Tile(128, 192, 64, 12),
     Tile(128, 64, 64, 4, 2),
-    *(Tile(m, n, 128, n // 16) for m in (96, 128) for n in (64, 128, 192)),
     Tile(128, 256, 64, 8),
     *(Tile(192, n, 64, n // 16) for n in (128, 192)),
     Tile(256, 128, 64, 8),
 )
+# Widths between the powers of two give every multiprocessor one tile, and slices give each of its schedulers work.
 _THIN = (
-    *((32, 128, 1, 8), (32, 128, 2, 4), (32, 128, 2, 8), (48, 128, 3, 4), (48, 128, 1, 8), (48, 128, 1, 4)),
-    *((64, 128, 2, 4), (64, 128, 4, 2), (64, 128, 4, 4), (64, 256, 4, 1), (96, 128, 3, 4), (96, 128, 2, 4)),
-    *((112, 64, 1, 8), (112, 128, 1, 4), (128, 128, 4, 2), (128, 128, 4, 4), (128, 256, 8, 1), (192, 128, 4, 2)),
-    *((224, 64, 2, 4), (224, 256, 7, 1), (224, 128, 7, 2), (256, 256, 8, 1), (256, 128, 4, 2)),
+    *((16, 128, 1, 8), (32, 128, 1, 8), (32, 128, 2, 4), (32, 128, 2, 8), (48, 128, 3, 4), (64, 128, 2, 4)),
+    *((64, 128, 4, 2), (96, 128, 3, 4), (112, 128, 7, 2), (128, 256, 8, 1), (160, 128, 5, 2), (192, 128, 6, 2)),
+    *((224, 256, 7, 1), (224, 128, 7, 2), (256, 256, 8, 1)),
 )
 MMA_TILES = (
     *(Tile(m, *rest) for m in (8, 16) for rest in _THIN),
-    *(Tile(32, *rest) for rest in ((32, 64, 1, 8), (48, 64, 1, 8), (64, 128, 2, 4), (96, 64, 2, 4), (224, 128, 7, 1))),
+    *(Tile(32, *rest) for rest in ((32, 64, 1, 8), (48, 64, 3, 4), (64, 128, 2, 4))),
 )
 WIDE_MMA_TILES = (Tile(32, 128, 128, 4), Tile(64, 128, 64, 4), Tile(64, 256, 64, 8), Tile(96, 256, 64, 8))
 """For GPUs that have no wgmma."""
@@ -103,7 +107,8 @@ class Mixed(Mainloop):
                 return f"its instructions on {parts.target.name} do not include {config.instruction} for this tile"
             return spec.refusal() or spec
 
-        return legal(make(*shape) for shape in dict.fromkeys(_shapes(parts, config)))
+        specs = legal(make(*shape) for shape in dict.fromkeys(_shapes(parts, config)))
+        return specs if isinstance(specs, str) else [spec for spec in specs if spec.stages > 2] or specs
 
 
 def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, Triple, bool]]:
@@ -117,7 +122,7 @@ def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, Triple, bool]]:
     for wgmma, tiles in ((True, WGMMA_TILES * hopper), (False, MMA_TILES + WIDE_MMA_TILES * (not hopper))):
         for m, width, k, warps, slices in tiles:
             bands = max(1, width // BAND_ROWS // operands.bs)
-            k = SCALE_BLOCK if operands.promoted else k if operands.b.coding else max(64, k // 2)
-            own = config.warps or (1, min(warps, bands), slices)
+            k = SCALE_BLOCK if operands.promoted else k if operands.b.coding or wgmma else max(64, k // 2)
+            own = config.warps or (1, math.gcd(warps, bands), slices)
             shapes.append(((m, bands * BAND_ROWS, k * own[2]), own, wgmma))
     return shapes

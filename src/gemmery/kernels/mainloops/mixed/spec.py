@@ -21,7 +21,7 @@ from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, Exchange, KernelSpec
 from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
 from gemmery.problem.arithmetic import round_up
-from gemmery.problem.coding import BAND_ROWS, BLOCK_K
+from gemmery.problem.coding import BAND_ROWS
 from gemmery.problem.dtypes import F32
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS

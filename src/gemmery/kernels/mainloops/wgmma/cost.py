@@ -28,7 +28,8 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     )
     mainloop = np.ceil(shape.k / kernels.k) * step
     starting = constants.loads.first_indices * kernels.gathers_k  # An epilogue that stops the math hides it.
-    overlapped = soft_max(own.pingpong_overlap, mainloop + starting, own.pingpong_epilogue * stored)
+    contention = own.pingpong_argument * elements * kernels.full_arguments
+    overlapped = soft_max(own.pingpong_overlap, mainloop + starting + contention, own.pingpong_epilogue * stored)
     tile = np.where(kernels.pingpong, overlapped, mainloop + stored)
     return TileCost(step, terms, stored, tile, kernels.pingpong * stored)
 
