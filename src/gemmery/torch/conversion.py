@@ -2,29 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import partial
-from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from gemmery.api.quantizing import quantize
 from gemmery.errors import ConfigError
-from gemmery.interop.torch.tensors import DTYPES
-from gemmery.problem.dtypes import FP8, dtype_of
 from gemmery.torch.coverage import SKIPPED
 from gemmery.torch.expected import expect_layers
 from gemmery.torch.fused_loss import OutputHead, language_model_of, with_fused_loss
 from gemmery.torch.fusion import fusion_of
+from gemmery.torch.gated import Experts
+from gemmery.torch.holder import Holder
 from gemmery.torch.linear import Linear
-from gemmery.torch.quantized import QuantizedLinear, quantization_config
-from gemmery.torch.subclasses import subclass_with
+from gemmery.torch.quantizing import checked_format, quantize_modules
+from gemmery.torch.subclasses import become, subclass_with
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -34,28 +29,33 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
 
     Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear are left as they
     are, and so is each module that a name or a glob pattern in `skip` matches, with all that it holds. With
-    `quantize_to`, an fp8 format, the nn.Linear layers become QuantizedLinear. With `fuse_loss`, a language model that
-    is given labels in training computes its loss without the logits, which are then None.
+    `fuse_loss`, a language model that is given labels in training computes its loss without the logits, which are then
+    None.
+
+    `quantize_to` is "int8", "int4", "mxfp4", "nvfp4" or an fp8 format. The weights of the nn.Linear layers and the
+    experts are rounded to nearest, with no calibration, and frozen. In fp8, a linear layer's input is rounded too.
+    peft's adapters are left unquantised.
     """
-    target = None if quantize_to is None else DTYPES[dtype_of(quantize_to, "quantize_to", FP8)]
+    target = None if quantize_to is None else checked_format(quantize_to)
     skipped = _matching(model, [skip] if isinstance(skip, str) else list(skip))
     modules = [module for module in model.modules() if module not in skipped]
     layers = [module for module in modules if type(module) in (nn.Linear, Linear) and not module.weight.is_complex()]
     owner, head = language_model_of(model, () if target else layers) if fuse_loss else (None, "")
-    if target is None:
-        for layer in layers:
-            _become(layer, Linear)
-    else:
-        _quantize(model, layers, target)
+    for layer in layers:
+        become(layer, Linear)
+    experts = [module for module in modules if type(module) is Experts]
     if "transformers" in sys.modules:
-        _convert_transformers_layers(modules)
+        experts += _convert_transformers_layers(modules)
+    if target is not None:
+        kept = _adapters(model)
+        quantize_modules(model, [x for x in layers if x not in kept], [x for x in experts if x not in kept], target)
     for module in modules:
         if fusion := fusion_of(module):
-            _become(module, fusion[0])
+            become(module, fusion[0])
             module._gemmery_roles = fusion[1]
     if owner is not None and not hasattr(owner, "_gemmery_head"):
-        _become(owner.get_submodule(head), OutputHead)
-        _become(owner, subclass_with(with_fused_loss, type(owner)))
+        become(owner.get_submodule(head), OutputHead)
+        become(owner, subclass_with(with_fused_loss, type(owner)))
         owner._gemmery_head = head
     expect_layers(modules)
     for module in skipped:
@@ -77,96 +77,27 @@ def _matching(model: nn.Module, patterns: list[str]) -> set[nn.Module]:
     return found
 
 
-def _convert_transformers_layers(modules: list[nn.Module]) -> None:
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """What peft trains."""
+    holders = [getattr(each, name, None) for each in model.modules() for name in _adapter_names(each)]
+    return {module for each in holders if isinstance(each, nn.Module) for module in each.modules()}
+
+
+def _adapter_names(module: nn.Module) -> Iterable[str]:
+    return getattr(module, "adapter_layer_names", ()) if hasattr(type(module), "adapter_layer_names") else ()
+
+
+def _convert_transformers_layers(modules: list[nn.Module]) -> list[nn.Module]:
+    """Gives the experts that are not yet quantised."""
     from gemmery.torch import transformers_layers as layers
 
+    experts = []
     for module in modules:
         if layers.is_stock_conv1d(module):
-            _become(module, layers.Conv1D)
+            become(module, layers.Conv1D)
         elif layers.is_experts(module):
             from gemmery.torch.transformers_experts import take_over
 
             take_over(module)
-
-
-def _quantize(model: nn.Module, layers: list[nn.Module], target: torch.dtype) -> None:
-    # Every weight is quantised before any layer changes, so that a failure leaves the model whole.
-    users = {id(layer.weight): layer for layer in layers}
-    keys = [id(layer.weight) for layer in layers]
-    bits = {key: _quantized_bits(layer, target) for key, layer in users.items()}
-    for layer, key in zip(layers, keys, strict=True):
-        del layer.weight
-        _become(layer, QuantizedLinear)
-        layer.format = target
-        layer.register_buffer("weight_bits", bits[key][0])
-        layer.register_buffer("scale_bits", bits[key][1])
-    _record_in_configs(model, target)
-
-
-def _quantized_bits(layer: nn.Module, target: torch.dtype) -> tuple[Tensor, Tensor]:
-    with _weight_in_place(layer):
-        found = quantize(layer.weight.detach(), target, block=(1, None))
-    return found.values.view(torch.uint8), found.scale.view(torch.int32)
-
-
-@contextlib.contextmanager
-def _weight_in_place(layer: nn.Module) -> Iterator[None]:
-    """accelerate keeps an offloaded weight on the meta device between calls, and its hook brings it back."""
-    hook = getattr(layer, "_hf_hook", None)
-    if hook is None or not layer.weight.is_meta:
-        yield
-        return
-    if any(getattr(each, "offload_buffers", False) for each in getattr(hook, "hooks", [hook])):
-        raise ConfigError("a quantised weight cannot be offloaded: offload this model without offload_buffers")
-    hook.pre_forward(layer)
-    try:
-        yield
-    finally:
-        hook.post_forward(layer, None)
-
-
-def _become(layer: nn.Module, kind: type[nn.Module]) -> None:
-    """A wrapper that was put around `forward`, as accelerate's hooks are, still holds the old class's method."""
-    old, visited = type(layer).forward, set()
-    layer.__class__ = kind
-
-    def rebound(value: Any) -> Any:
-        if isinstance(value, MethodType) and value.__self__ is layer and value.__func__ is old:
-            return MethodType(kind.forward, layer)
-        if id(value) in visited:
-            return value
-        visited.add(id(value))
-        if isinstance(value, MethodType):
-            rebound(value.__func__)
-        elif isinstance(value, partial):
-            keywords = {name: rebound(each) for name, each in value.keywords.items()}
-            value.__setstate__((rebound(value.func), tuple(map(rebound, value.args)), keywords, vars(value)))  # type: ignore[attr-defined]
-        elif isinstance(value, FunctionType):
-            value.__defaults__ = value.__defaults__ and tuple(map(rebound, value.__defaults__))
-            for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # The cell is empty.
-                    cell.cell_contents = rebound(cell.cell_contents)
-        return value
-
-    if "forward" in vars(layer):
-        vars(layer).update({name: rebound(value) for name, value in vars(layer).items()})
-
-
-def _record_in_configs(model: nn.Module, target: torch.dtype) -> None:
-    """Without this, transformers would load the saved codes as if they were the weights."""
-    owners: dict[int, nn.Module] = {}
-    for module in model.modules():
-        if hasattr(module, "save_pretrained") and hasattr(getattr(module, "config", None), "to_dict"):
-            owners.setdefault(id(module.config), module)
-    for owner in owners.values():
-        quantized = {f"{name}.weight" for name, each in owner.named_modules() if isinstance(each, QuantizedLinear)}
-        if not quantized:
-            continue
-        ties = getattr(owner, "all_tied_weights_keys", {})
-        broken = [tie for tie in ties.items() if quantized.intersection(tie)]
-        # One flag makes all of a model's ties, so it can be cleared only if none of them is left.
-        unties = bool(broken) and len(broken) == len(ties)
-        if unties:
-            owner.config.tie_word_embeddings = owner.config.get_text_config().tie_word_embeddings = False
-        left = [name for name, module in owner.named_modules() if isinstance(module, nn.Linear)]
-        owner.config.quantization_config = quantization_config(target, left, bool(broken) and not unties)
+            experts += [] if isinstance(module, Holder) else [module]
+    return experts

@@ -15,8 +15,9 @@ from torch import nn
 
 from gemmery.torch.fusion import is_fused
 from gemmery.torch.gated import Experts
+from gemmery.torch.holder import Holder
 from gemmery.torch.linear import Linear
-from gemmery.torch.quantized import QuantizedLinear
+from gemmery.torch.packed import VALUES
 
 SKIPPED = "_gemmery_skipped"
 """The attribute by which `convert` marks a layer that it was told to leave."""
@@ -57,8 +58,9 @@ def summary(model: nn.Module) -> Summary:
     sizes: dict[int, int] = {}
     ours: set[int] = set()
     for name, module in model.named_modules():
-        tensors = [module.weight_bits] if isinstance(module, QuantizedLinear) else module.parameters(recurse=False)
-        matrices = {id(each): each.numel() for each in tensors if each.dim() > 1}
+        matrices = {id(each): each.numel() for each in module.parameters(recurse=False) if each.dim() > 1}
+        for storage, arrays in module.held().values() if isinstance(module, Holder) else ():
+            matrices[id(arrays[VALUES])] = arrays[VALUES].shape[:-2].numel() * storage.rows * storage.columns
         if matrices and not isinstance(module, nn.Embedding | nn.EmbeddingBag):
             key = re.sub(r"\b\d+\b", "*", name) or "(the model)", type(module).__name__, _left_because(module)
             modules[key] += 1
@@ -71,7 +73,7 @@ def summary(model: nn.Module) -> Summary:
 
 
 def _left_because(module: nn.Module) -> str | None:
-    if isinstance(module, Linear | QuantizedLinear | Experts):
+    if isinstance(module, Linear | Experts):
         return None
     convertible = type(module) is nn.Linear
     if convertible and module.weight.is_complex():

@@ -41,13 +41,17 @@ def spread(x: Tensor, order: Tensor, choices: int) -> Tensor:
     return x[:, None].expand(-1, choices, -1)[order // choices, order % choices]
 
 
+def _pair(both: Any) -> Any:
+    return both if type(both) is tuple else both.chunk(2, dim=1)
+
+
 def _outputs(
-    gating: Gating, rows: Any, ends: Tensor, shares: Tensor, parameters: Sequence[Tensor], saves: bool = False
+    gating: Gating, rows: Any, ends: Tensor, shares: Tensor, parameters: Sequence[Any], saves: bool = False
 ) -> tuple[Any, ...]:
-    """Each row's weighted output, and with `saves` its pre-activations."""
+    """Each row's weighted output, and with `saves` its pre-activations. gate_up and its bias may each be a pair."""
     gate_up, down, *biases = parameters
-    of_halves = biases[0][:, None].chunk(2, dim=-1) if biases else ()
-    found = hidden_of(gating, rows, [gate_up], (ends, shares, *of_halves), saves)
+    of_halves = [each[:, None] for each in _pair(biases[0])] if biases else ()
+    found = hidden_of(gating, rows, _pair(gate_up), (ends, shares, *of_halves), saves)
     hidden, *saved = found if saves else [found]
     if not biases:
         return ragged_matmul(hidden, down.mT, ends), *saved
@@ -55,18 +59,23 @@ def _outputs(
     return ragged_matmul(hidden, down.mT, ends, epilogue=lambda y, share, bias: y + share * bias, args=args), *saved
 
 
-def _plain(gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Any:
-    order, places, ends = sorted_pairs(ids, len(parameters[0]))
+def plain_experts(gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Any) -> Any:
+    order, places, ends = sorted_pairs(ids, parameters[1].shape[0])
     (rows,) = _outputs(gating, spread(x, order, ids.shape[1]), ends, weights.reshape(-1)[order, None], parameters)
     return rows[places].sum(dim=1).to(x.dtype)
 
 
-def _forward(setting: Setting, *inputs: Tensor) -> Any:
+def _forward(setting: Setting, *inputs: Any) -> Any:
     (x, ids, weights, *parameters), saves = inputs, any(setting.needed)
-    tokens, places, ends, shares = route(ids, weights, len(parameters[0]))
+    tokens, places, ends, shares = route(ids, weights, parameters[1].shape[0])
     rows, *saved = _outputs(setting.gating, Gathered(x.contiguous(), tokens), ends, shares, parameters, saves)
     result = combine(rows, places)
     return (result, (*inputs, tokens, places, ends, shares, *saved)) if saves else result
+
+
+def routed_experts(gating: Gating, *inputs: Any) -> Any:
+    """The same as `plain_experts`, in four launches, with no gradient."""
+    return _forward(Setting(gating, ()), *inputs)
 
 
 def _backward(setting: Setting, *tensors: Tensor) -> list[Tensor | None]:
@@ -103,7 +112,7 @@ def _backward(setting: Setting, *tensors: Tensor) -> list[Tensor | None]:
     return found
 
 
-_PASSES = Passes(_forward, _backward, partial(by_autograd, _plain))
+_PASSES = Passes(_forward, _backward, partial(by_autograd, plain_experts))
 
 
 def _experts(
@@ -120,8 +129,8 @@ def _experts(
     if takes_own_passes(inputs):
         return with_gradient(_PASSES, gating, inputs).reshape(x.shape)
     if needs_gradient(inputs) or is_transformed(inputs):
-        return _plain(gating, *inputs).reshape(x.shape)
-    return _forward(Setting(gating, ()), *inputs).reshape(x.shape)
+        return plain_experts(gating, *inputs).reshape(x.shape)
+    return routed_experts(gating, *inputs).reshape(x.shape)
 
 
 def gated_experts(gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Any:

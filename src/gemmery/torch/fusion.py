@@ -15,10 +15,12 @@ from torch import nn
 
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import name_of_function, name_of_module
-from gemmery.torch.gating import gated_mlp
-from gemmery.torch.linear import Linear, bare_weights
+from gemmery.torch.gated import fused_mlp
+from gemmery.torch.linear import Linear
+from gemmery.torch.quantized import QuantizedLinear
 from gemmery.torch.subclasses import Forward, subclass_with
 
+_LAYERS = Linear, QuantizedLinear
 _HARMLESS = frozenset(("torch", "nn", "functional", "F", "chunk", "silu", "gelu", "relu", "sigmoid", "tanh"))
 
 
@@ -48,7 +50,7 @@ class _Step:
 
 
 def _stand_in(name: str, child: nn.Module, x: _Step) -> _Step:
-    if type(child) is Linear:
+    if type(child) in _LAYERS:
         return _Step("layer", name, x.expression)
     return _Step("activation", name_of_module(child), name, x.expression)
 
@@ -89,10 +91,11 @@ def _fused(own: Any, own_forward: Forward) -> Forward:
         """The module's own runs if any part has since been replaced, wrapped or hooked."""
         layers, activation, by = self._gemmery_roles
         if len(args) == 1 and not keywords and own.forward is own_forward:
-            weights = bare_weights(args[0], [getattr(self, name) for name in layers])
             module = None if by is None else getattr(self, by)
-            if weights and (module is None or (name_of_module(module) == activation and not may_be_hooked([module]))):
-                return gated_mlp(activation, args[0], *weights)
+            if module is None or (name_of_module(module) == activation and not may_be_hooked([module])):
+                found = fused_mlp(activation, args[0], [getattr(self, name) for name in layers])
+                if found is not None:
+                    return found
         return own.forward(self, *args, **keywords)
 
     return forward
@@ -104,7 +107,7 @@ def is_fused(module: nn.Module) -> bool:
 
 def fusion_of(module: nn.Module) -> tuple[type, Roles] | None:
     """The class for a module to take, and its parts. Its linear layers must have been converted."""
-    layers = [child for child in module.children() if type(child) is Linear]
+    layers = [child for child in module.children() if type(child) in _LAYERS]
     if not 2 <= len(layers) <= 3 or is_fused(module) or any(layer.bias is not None for layer in layers):
         return None
     own: Any = type(module)
@@ -112,5 +115,7 @@ def fusion_of(module: nn.Module) -> tuple[type, Roles] | None:
         return None
     roles = _roles_of(module)
     if roles is None or len({getattr(module, name).weight.shape for name in roles.layers[:-1]}) > 1:
+        return None
+    if any(getattr(layer, "quantizes_input", False) for layer in layers):
         return None
     return subclass_with(_fused, own), roles

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,12 +15,21 @@ from gemmery.torch.activations import Activation, Gate, activation_function, che
 from gemmery.torch.experts import gated_experts
 from gemmery.torch.gating import gated_mlp
 from gemmery.torch.linear import Linear, bare_weights
+from gemmery.torch.quantized import quantized_mlp
+from gemmery.torch.quantized_experts import QuantizedExperts
 
 
 def _gating(g: Tensor, u: Tensor, activation: Activation) -> Any:
     """By itself, as the epilogue of a product with K = 0."""
     no_a, no_b = g.new_empty(*g.shape[:-1], 0), g.new_empty(0, g.shape[-1])
     return matmul(no_a, no_b, epilogue=lambda _, g, u: activation_function(activation)(g) * u, args=(g, u))
+
+
+def fused_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
+    """None if the layers must run one by one."""
+    if weights := bare_weights(x, layers):
+        return gated_mlp(activation, x, *weights)
+    return quantized_mlp(activation, x, layers)
 
 
 class GatedMLP(nn.Module):  # type: ignore[misc]
@@ -36,8 +45,8 @@ class GatedMLP(nn.Module):  # type: ignore[misc]
         self.down_proj = Linear(hidden, width, False, device, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        if weights := bare_weights(x, (self.gate_proj, self.up_proj, self.down_proj)):
-            return gated_mlp(self.activation, x, *weights)
+        if (found := fused_mlp(self.activation, x, (self.gate_proj, self.up_proj, self.down_proj))) is not None:
+            return found
         return self.down_proj(_gating(self.gate_proj(x), self.up_proj(x), self.activation))
 
 
@@ -73,9 +82,11 @@ class Experts(nn.Module):  # type: ignore[misc]
             setattr(self, name, nn.Parameter(torch.empty(experts, size, device=device, dtype=dtype)))
         self.reset_parameters()
 
+    def _biases(self) -> list[Tensor]:
+        return [self.gate_up_proj_bias, self.down_proj_bias] if hasattr(self, "down_proj_bias") else []
+
     def _weights_and_biases(self) -> list[Tensor]:
-        biases = [self.gate_up_proj_bias, self.down_proj_bias] if hasattr(self, "down_proj_bias") else []
-        return [self.gate_up_proj, self.down_proj, *biases]
+        return [self.gate_up_proj, self.down_proj, *self._biases()]
 
     def reset_parameters(self) -> None:
         """As nn.Linear does."""
@@ -94,13 +105,10 @@ class Experts(nn.Module):  # type: ignore[misc]
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its chosen experts' outputs. An id out of range adds nothing."""
-        if (
-            topk_ids.shape != topk_weights.shape
-            or topk_ids.shape[:-1] != x.shape[:-1]
-            or x.shape[-1] != self.down_proj.shape[1]
-        ):
+        width = self.layout.width if isinstance(self, QuantizedExperts) else self.down_proj.shape[1]
+        if topk_ids.shape != topk_weights.shape or topk_ids.shape[:-1] != x.shape[:-1] or x.shape[-1] != width:
             raise ShapeError(
-                f"x must be (..., {self.down_proj.shape[1]}), and topk_ids and topk_weights both (..., k), "
+                f"x must be (..., {width}), and topk_ids and topk_weights both (..., k), "
                 f"but they are {tuple(x.shape)}, {tuple(topk_ids.shape)} and {tuple(topk_weights.shape)}"
             )
         if topk_ids.is_floating_point() or topk_ids.dtype == torch.bool or not topk_weights.is_floating_point():
@@ -108,4 +116,6 @@ class Experts(nn.Module):  # type: ignore[misc]
                 f"topk_ids must be integers and topk_weights floats, not {topk_ids.dtype} and {topk_weights.dtype}"
             )
         gating = self.activation if self.gate is None else Gate(self.gate)
+        if isinstance(self, QuantizedExperts):
+            return self.gated(gating, self.gate is None, x, topk_ids, topk_weights, *self._biases())
         return gated_experts(gating, x, topk_ids, topk_weights, *self._weights_and_biases())

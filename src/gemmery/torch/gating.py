@@ -18,6 +18,7 @@ from gemmery.expr.derivative import gradients_of
 from gemmery.interop.torch.autograd import Passes, differentiated, pulled_back, takes_own_passes
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.routines import autocast_input
+from gemmery.problem.operands import Gathered
 from gemmery.torch.activations import Activation, Gating, gate_function
 from gemmery.torch.foresight import look_ahead
 from gemmery.torch.linear import as_rows
@@ -35,9 +36,9 @@ def with_gradient(passes: Passes, gating: Gating, inputs: Sequence[Tensor]) -> A
 
 
 def hidden_of(
-    gating: Gating, x: Any, weights: Sequence[Tensor], routing: Sequence[Tensor] = (), saves: bool = False
+    gating: Gating, x: Any, weights: Sequence[Any], routing: Sequence[Tensor] = (), saves: bool = False
 ) -> Any:
-    """`weights` are the gate's and the up projection's, or both as one.
+    """`weights` are the gate's and the up projection's, or both as one. The two may be quantised.
 
     `routing` is the ends, the rows' shares, and maybe the bias of each half.
     """
@@ -49,7 +50,7 @@ def hidden_of(
         return (hidden, g, u) if saves else hidden
 
     # The named activations' derivatives bear 16-bit arguments, as in PyTorch. Any other gets them unrounded.
-    dtype = weights[0].dtype
+    dtype = (weights[0] if isinstance(weights[0], Tensor) else x.values if type(x) is Gathered else x).dtype
     saved = dtype if isinstance(gating, str) else torch.promote_types(dtype, torch.float32)
     gate, up = weights if len(weights) == 2 else weights[0].chunk(2, dim=-2)
     product, types = ragged_matmul if routing else matmul, (dtype, saved, saved) if saves else dtype

@@ -1,127 +1,143 @@
-"""The fp8 linear layer, and how it is saved: in the layout of compressed-tensors."""
+"""The quantised linear layer, and the gated MLP of such layers."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gemmery.api.products import matmul
 from gemmery.api.quantizing import quantize
-from gemmery.errors import ConfigError
+from gemmery.errors import ShapeError
 from gemmery.interop.torch.autocast import autocast_type
+from gemmery.interop.torch.autograd import needs_gradient
+from gemmery.interop.torch.internals import is_transformed, may_be_hooked
 from gemmery.interop.torch.replay import directly, repeated
-from gemmery.problem.operands import Scaled
+from gemmery.interop.torch.tensors import PLAIN
 from gemmery.torch.activations import Activation
-from gemmery.torch.linear import affine
+from gemmery.torch.dequantized import dequantized
+from gemmery.torch.gating import hidden_of
+from gemmery.torch.holder import Holder, another_format, in_16_bits, read_like
+from gemmery.torch.linear import Linear, affine, can_multiply
+from gemmery.torch.packed import PER_ROW, SCALE, VALUES, Packed, Storage, halves, operands, quantized, with_one_order
+from gemmery.torch.saved_tensors import NAMES, Saved, written
 
-_LARGEST_CODES = {
-    torch.float8_e4m3fn: 0x7E,
-    torch.float8_e5m2: 0x7B,
-    torch.float8_e4m3fnuz: 0x7F,
-    torch.float8_e5m2fnuz: 0x7F,
-}
-
-
-def _forward(
-    setting: tuple[torch.dtype, Activation | None], x: Tensor, bits: Tensor, scale_bits: Tensor, bias: Any = None
-) -> Tensor:
-    if torch.is_grad_enabled() and x.requires_grad:
-        raise ConfigError("a quantised layer has no gradient: run the model under torch.no_grad() or inference_mode()")
-    (dtype, activation), (outputs, inputs) = setting, bits.shape
-    rows = quantize(x.reshape(-1, inputs), dtype, block=(1, None))
-    weight = Scaled(bits.view(dtype), scale_bits.view(torch.float32))
-    result = affine(rows, weight, None if bias is None else bias.detach(), activation, autocast_type(x))
-    return result.reshape(*x.shape[:-1], outputs)
+_LARGEST_CODES = {"float8_e4m3fn": 0x7E, "float8_e5m2": 0x7B, "float8_e4m3fnuz": 0x7F, "float8_e5m2fnuz": 0x7F}
 
 
-class QuantizedLinear(nn.Module):  # type: ignore[misc]
-    """For serving. Weights are fp8 with a scale for each output, and each row of the input is quantised on the way in.
+def _linear(setting: tuple[tuple[Storage, ...], Activation | None, bool], x: Any, *tensors: Tensor) -> Any:
+    storages, activation, quantizes_input = setting
+    weight, *biases = operands(storages, tensors)
+    bias, given = biases[0] if biases else None, [x, *biases]
+    # Rounding the input has no derivative, so a call that needs one leaves it in 16 bits.
+    if quantizes_input and not (needs_gradient(given) or is_transformed(given)):
+        rows = quantize(x.reshape(-1, storages[0].columns), storages[0].format, block=PER_ROW)
+        return affine(rows, weight, bias, activation, autocast_type(x)).reshape(*x.shape[:-1], storages[0].rows)
+    return affine(in_16_bits(x), weight, bias, activation, autocast_type(x))
 
-    `convert` makes these. The state dict has `weight` in its fp8 type, and `weight_scale`. The buffers hold raw bits,
-    so that `model.half()` and its kin leave them alone. The attribute `weight` is None: a model's own code would
-    take it for unscaled values, or cast its activations to fp8.
+
+class QuantizedLinear(Holder, Linear):
+    """A linear layer with a frozen weight of 4 or 8 bits. `convert` and `from_pretrained` make these.
+
+    Its state dict has the layout of compressed-tensors. Reading `weight` gives a copy of the values, and assigning to
+    it quantises anew.
     """
 
-    activation: Activation | None = None
-    weight = None
+    quantizes_input = False
+    """Whether each row of the input is rounded to the weight's fp8 format on the way in."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        activation, bias, arrays = self.activation, self.bias, self.arrays()
+        if activation is None and not _is_ordinary(input, arrays[0]):
+            return nn.functional.linear(input, self.held()[""].dense(self.dense_type), bias)
+        run = repeated if activation is None or type(activation) is str else directly
+        setting = self.storages, activation, self.quantizes_input
+        return run(_linear, setting, input, *arrays) if bias is None else run(_linear, setting, input, *arrays, bias)
+
+    @property
+    def format(self) -> Any:
+        """The type of an 8-bit weight, or the name of a 4-bit format."""
+        storage = self.storages[0]
+        return storage.format if storage.coding else getattr(torch, storage.format)
+
+    @property
+    def weight(self) -> Tensor:
+        packed, dtype = self.held()[""], self.dense_type
+        shape = self.out_features, self.in_features
+        return dequantized(partial(packed.dense, dtype), shape, dtype, packed.arrays[VALUES].device)
 
     @property
     def weight_scale(self) -> Tensor:
-        return self.scale_bits.view(torch.float32)
+        return self.saved()["weight_scale"]
 
-    def forward(self, input: Tensor) -> Tensor:
-        run, bias = directly if callable(self.activation) else repeated, () if self.bias is None else (self.bias,)
-        return run(_forward, (self.format, self.activation), input, self.weight_bits, self.scale_bits, *bias)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            return super().__setattr__(name, value)  # type: ignore[no-any-return]
+        if not isinstance(value, Tensor) or value.dim() != 2:
+            raise ShapeError("a quantised layer's weight can be replaced only by a matrix")
+        own, value = self.storages[0], value.clone() if type(value) not in PLAIN else value
+        self.hold({"": quantized(value, own.format, own.block)})
+        self.out_features, self.in_features = value.shape
 
     def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}, format={self.format}"
+        return f"{super().extra_repr()}, format={self.format}"
 
-    def _save_to_state_dict(self, destination: dict[str, Tensor], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[f"{prefix}weight"] = destination.pop(f"{prefix}weight_bits").view(self.format)
-        destination[f"{prefix}weight_scale"] = destination.pop(f"{prefix}scale_bits").view(torch.float32)
+    def saved(self) -> dict[str, Tensor]:
+        return written(self.held()[""])
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Tensor],
-        prefix: str,
-        metadata: dict[str, Any],
-        strict: bool,
-        missing: list[str],
-        unexpected: list[str],
-        errors: list[str],
-    ) -> None:
-        """Earlier files hold the buffers as they are, `weight_bits` and `scale_bits`, and do not name the format."""
-        saved_as = {f"{prefix}weight_bits": f"{prefix}weight", f"{prefix}scale_bits": f"{prefix}weight_scale"}
-        (bits_key, weight_key), (scale_bits_key, scale_key) = saved_as.items()
-        if weight_key in state_dict:
-            weight = state_dict.pop(weight_key)
-            formats, state_dict[bits_key] = [weight.dtype], weight.view(torch.uint8)
-        else:
-            formats = _formats_that_fit(state_dict[bits_key]) if bits_key in state_dict else []
-        if scale_key in state_dict:
-            state_dict[scale_bits_key] = state_dict.pop(scale_key).float().view(torch.int32)
-        if formats and self.format not in formats:
-            errors.append(
-                f"{weight_key} was saved in {' or '.join(map(str, formats))}, but this layer holds {self.format}: "
-                "load it into a model that was converted as the saved one was"
-            )
-        elif (bits_key in state_dict) != (scale_bits_key in state_dict):
-            errors.append(f"{weight_key} and {scale_key} must be loaded together, but one is missing")
-        else:
-            super()._load_from_state_dict(state_dict, prefix, metadata, strict, missing, unexpected, errors)
-            missing[:] = [saved_as.get(key, key) for key in missing]
+    def loaded(self, state: dict[str, Tensor], prefix: str) -> dict[str, Packed] | None:
+        own = self.storages[0]
+        tensors = {name: state.pop(prefix + name) for name in NAMES if prefix + name in state}
+        if own.format in _LARGEST_CODES:
+            tensors |= _of_earlier_file(state, prefix, own.format)
+        return {"": read_like(Saved(prefix, tensors, own.rows, own.columns), own)} if tensors else None
 
 
-def _formats_that_fit(bits: Tensor) -> list[torch.dtype]:
-    """Each row was scaled to reach its format's largest code. Empty if the rows do not tell, as when all are zero."""
-    if bits.is_meta or not bits.numel():
-        return []
-    largest = (bits & 0x7F).amax(dim=-1)
-    usual = largest[largest > 0].median() if largest.any() else None
-    return [dtype for dtype, code in _LARGEST_CODES.items() if code == usual]
+_FORWARD = QuantizedLinear.forward
 
 
-def quantization_config(dtype: torch.dtype, ignored: Sequence[str], has_tied_layers: bool) -> dict[str, Any]:
-    """As compressed-tensors writes it.
+def _is_ordinary(x: Any, values: Tensor) -> bool:
+    return (type(x) is Tensor and (x.is_cuda or x.is_cpu) and not (x.is_nested or x.is_sparse)) or can_multiply(x, values)
 
-    That reads only e4m3fn, and would tie an embedding to a layer's codes. Any such model gets a type which it refuses.
-    """
-    kind = str(dtype).removeprefix("torch.") + " with tied layers" * has_tied_layers
-    kind = "float" if kind == "float8_e4m3fn" else kind
-    eight_bits = {"num_bits": 8, "type": kind, "symmetric": True}
-    scheme = {
-        "targets": ["Linear"],
-        "format": "float-quantized",
-        "weights": eight_bits | {"strategy": "channel", "dynamic": False},
-        "input_activations": eight_bits | {"strategy": "token", "dynamic": True},
-    }
-    return {
-        "quant_method": "compressed-tensors",
-        "format": "float-quantized",
-        "quantization_status": "compressed",
-        "config_groups": {"group_0": scheme},
-        "ignore": list(ignored),
-    }
+
+def _of_earlier_file(state: dict[str, Tensor], prefix: str, own: str) -> dict[str, Tensor]:
+    """Those hold the buffers as they are, and do not name the format. But each row reaches its largest code."""
+    found = {}
+    if (bits := state.pop(prefix + VALUES, None)) is not None:
+        if not bits.is_meta and bits.numel() and (largest := (bits & 0x7F).amax(dim=-1)).any():
+            formats = [name for name, code in _LARGEST_CODES.items() if code == largest[largest > 0].median()]
+            if formats and own not in formats:
+                raise another_format(prefix, formats, own)
+        found["weight"] = bits.view(getattr(torch, own))
+    if (bits := state.pop(prefix + SCALE, None)) is not None:
+        found["weight_scale"] = bits.view(torch.float32)
+    return found
+
+
+def _mlp(setting: tuple[tuple[Storage, ...], Activation, bool], x: Tensor, *tensors: Tensor) -> Any:
+    storages, activation, shares_order = setting
+    *first, down = operands(storages, tensors)
+    pair = halves(first[0]) if len(first) == 1 else with_one_order(*first) if shares_order else first
+    return matmul(hidden_of(activation, in_16_bits(x), pair), down.mT, out_dtype=autocast_type(x))
+
+
+def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
+    """The layers are gate, up and down, or the first two as one. None if they must run one by one."""
+    storages: tuple[Storage, ...] = ()
+    arrays = []
+    for layer in layers:
+        if type(layer) is not QuantizedLinear or layer.quantizes_input:
+            return None
+        if layer._parameters["bias"] is not None or layer.activation is not None:
+            return None
+        storages += layer.storages
+        arrays += layer.arrays()
+    gate, up = layers[0], layers[-2]
+    pairs = storages[0].has_halves if len(layers) == 2 else storages[0] == storages[1] and gate.orders == up.orders
+    if not (pairs and QuantizedLinear.forward is _FORWARD and _is_ordinary(x, arrays[0])) or may_be_hooked(layers):
+        return None
+    run = repeated if type(activation) is str else directly
+    return run(_mlp, (storages, activation, storages[0].ordered), x, *arrays)

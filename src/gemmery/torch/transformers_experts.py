@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from transformers.integrations import moe
 
+from gemmery import ops
 from gemmery.api.products import ragged_matmul
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.internals import may_be_hooked
-from gemmery.torch.activations import name_of_module
+from gemmery.torch.activations import Gate, name_of_module
 from gemmery.torch.experts import gated_experts, sorted_pairs, spread
 from gemmery.torch.foresight import Layer
+from gemmery.torch.holder import in_16_bits
 from gemmery.torch.linear import can_multiply
+from gemmery.torch.packed import operands
+from gemmery.torch.quantized_experts import QuantizedExperts
 from gemmery.torch.transformers_layers import IMPLEMENTATION
 
 _DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
@@ -29,31 +34,57 @@ def take_over(experts: Any) -> None:
 
 def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Any:
     """The usual gate is fused into the products. Any other runs between them, as the module's own code."""
-    name = "gate_up_proj" if module.has_gate else "up_proj"
-    up, down = getattr(module, name), module.down_proj
-    if not can_multiply(hidden_states, up):
-        return moe.batched_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
-    up, down = (up.mT, down.mT) if module.is_transposed else (up, down)
-    x, normalises = hidden_states.to(autocast_type(up)), getattr(module, "has_post_expert_norm", False)
-    if not (module.has_bias or normalises) and (activation := _fusable_activation(module)):
-        return gated_experts(activation, x, top_k_index, top_k_weights, up, down).to(hidden_states.dtype)
+    name, routing = "gate_up_proj" if module.has_gate else "up_proj", (top_k_index, top_k_weights)
+    is_quantized = isinstance(module, QuantizedExperts)
+    first = module.arrays()[0] if is_quantized else getattr(module, name)
+    if not can_multiply(hidden_states, first):
+        return moe.batched_mm_experts_forward(module, hidden_states, *routing)
+    biases = [getattr(module, f"{each}_bias") for each in (name, "down_proj")] if module.has_bias else []
+    normalises = getattr(module, "has_post_expert_norm", False)
+    if is_quantized:
+        if not normalises and (gating := _fusable_activation(module) or _gate_of_gpt_oss(module)):
+            return module.gated(gating, True, hidden_states, *routing, *biases).to(hidden_states.dtype)
+        x, (*ups, down) = in_16_bits(hidden_states), operands(module.storages, module.arrays())
+    else:
+        up, down = (first.mT, module.down_proj.mT) if module.is_transposed else (first, module.down_proj)
+        x, ups = hidden_states.to(autocast_type(up)), [up]
+        if not (biases or normalises) and (activation := _fusable_activation(module)):
+            return gated_experts(activation, x, *routing, up, down).to(hidden_states.dtype)
 
-    up_bias, down_bias = (
-        getattr(module, f"{each}_bias")[:, None] if module.has_bias else None for each in (name, "down_proj")
-    )
-    order, places, ends = sorted_pairs(top_k_index, len(down))
+    up_bias, down_bias = [each[:, None] for each in biases] or (None, None)
+    order, places, ends = sorted_pairs(top_k_index, down.shape[0])
     rows = spread(x, order, top_k_index.shape[-1])
-    hidden = (module._apply_gate if module.has_gate else module.act_fn)(ragged_matmul(rows, up.mT, ends, c=up_bias))
+    of_ups = [up_bias] * len(ups) if up_bias is None or len(ups) == 1 else module.layout.split(up_bias, 2)
+    parts = [ragged_matmul(rows, each.mT, ends, c=bias) for each, bias in zip(ups, of_ups, strict=True)]
+    both = parts[0] if len(parts) == 1 else module.layout.joined(parts, 1)
+    hidden = (module._apply_gate if module.has_gate else module.act_fn)(both)
     rows = ragged_matmul(hidden.to(x.dtype), down.mT, ends, c=down_bias)
     if normalises:
-        rows = module._apply_post_expert_norm(rows, top_k_index.reshape(-1)[order].clamp(max=len(down) - 1))
+        rows = module._apply_post_expert_norm(rows, top_k_index.reshape(-1)[order].clamp(max=down.shape[0] - 1))
     return (rows[places] * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
+
+
+def _gate_of_gpt_oss(module: Any) -> Gate | None:
+    is_own = module.has_gate and "_apply_gate" not in module.__dict__
+    if is_own and type(module)._apply_gate.__qualname__ == "GptOssExperts._apply_gate":
+        return Gate(_ClampedGate(module.alpha, module.limit))
+    return None
+
+
+@dataclass(frozen=True)
+class _ClampedGate:
+    alpha: float
+    limit: float
+
+    def __call__(self, gate: Any, up: Any) -> Any:
+        gate = ops.minimum(gate, self.limit)
+        return (ops.clamp(up, -self.limit, self.limit) + 1) * gate * ops.sigmoid(gate * self.alpha)
 
 
 def described(module: Any) -> Layer | None:
     """Only the fused form is rehearsed, and only where the config says how many experts a token takes."""
     activation, choices = _fusable_activation(module), getattr(module.config, "num_experts_per_tok", None)
-    if module.has_bias or module.is_transposed or not (activation and choices):
+    if module.has_bias or module.is_transposed or isinstance(module, QuantizedExperts) or not (activation and choices):
         return None
     return Layer(_rehearsed, (activation, choices), module.down_proj.shape[1], [module.gate_up_proj, module.down_proj])
 

@@ -38,7 +38,7 @@ def is_stock_conv1d(module: nn.Module) -> bool:
 
 
 def is_experts(module: Any) -> bool:
-    """Whether it follows transformers' interface for experts, with weights that are not quantised."""
+    """Whether it follows transformers' interface for experts, with weights that no other library has quantised."""
     described = all(hasattr(module, name) for name in ("config", "has_gate", "has_bias", "is_transposed", "down_proj"))
     return described and getattr(module.down_proj, "dtype", None) in _WEIGHT_TYPES
 
