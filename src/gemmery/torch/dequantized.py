@@ -12,10 +12,12 @@ from torch import Tensor
 
 from gemmery.errors import ConfigError
 
-_DESCRIBING = frozenset(
-    "shape dtype device ndim layout itemsize is_cuda is_cpu is_meta is_nested is_sparse is_leaf requires_grad grad "
-    "grad_fn size dim numel element_size is_floating_point is_complex requires_grad_ __len__ __hash__".split()
-)
+_DESCRIBING = {
+    *("shape", "size", "dim", "ndim", "numel", "__len__", "layout", "is_nested", "is_sparse", "__hash__"),
+    *("dtype", "itemsize", "element_size", "is_floating_point", "is_complex"),
+    *("device", "is_cuda", "is_cpu", "is_meta"),
+    *("requires_grad", "requires_grad_", "is_leaf", "grad", "grad_fn"),
+}
 _WRITING = re.compile(r".*[^_]_|__i(add|sub|mul|truediv|floordiv|mod|pow)__|__setitem__")
 
 

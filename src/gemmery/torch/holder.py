@@ -105,7 +105,7 @@ class Holder(nn.Module):  # type: ignore[misc]
 
 
 def read_like(saved: Saved, own: Storage) -> Packed:
-    """The format must be the layer's. The groups, the zero points, the order and the scales' type are the saved ones."""
+    """The format must be the layer's. The groups, zero points, order and type of scales are the saved ones."""
     if (format := format_of(saved)) != own.format:
         raise another_format(saved.prefix, [format], own.format)
     group = own.coding and own.coding.group

@@ -132,7 +132,8 @@ def stacked(experts: Iterable[tuple[str, Packed]], count: int) -> Packed:
 def described(storage: Storage) -> str:
     coding = storage.coding
     more = " with zero points" * bool(coding and coding.zeros) + " in act-order" * storage.ordered
-    return f"{storage.format}{more}, with {coding.scale if coding else storage.scale} scales for blocks of {storage.block}"
+    scale = coding.scale if coding else storage.scale
+    return f"{storage.format}{more}, with {scale} scales for blocks of {storage.block}"
 
 
 def operands(storages: Sequence[Storage], tensors: Sequence[Tensor]) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.api.products import matmul
-from gemmery.api.quantizing import quantize
+from gemmery.api.quantizing import dequantize, quantize
 from gemmery.errors import ShapeError
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import needs_gradient
@@ -28,10 +28,12 @@ from gemmery.torch.saved_tensors import NAMES, Saved, written
 _LARGEST_CODES = {"float8_e4m3fn": 0x7E, "float8_e5m2": 0x7B, "float8_e4m3fnuz": 0x7F, "float8_e5m2fnuz": 0x7F}
 
 
-def _linear(setting: tuple[tuple[Storage, ...], Activation | None, bool], x: Any, *tensors: Tensor) -> Any:
-    storages, activation, quantizes_input = setting
+def _linear(setting: tuple[tuple[Storage, ...], Activation | None, bool, torch.dtype], x: Any, *tensors: Tensor) -> Any:
+    storages, activation, quantizes_input, dense_type = setting
     weight, *biases = operands(storages, tensors)
     bias, given = biases[0] if biases else None, [x, *biases]
+    if activation is None and not can_multiply(x, tensors[0]):
+        return nn.functional.linear(x, dequantize(weight, dense_type), bias)
     # Rounding the input has no derivative, so a call that needs one leaves it in 16 bits.
     if quantizes_input and not (needs_gradient(given) or is_transformed(given)):
         rows = quantize(x.reshape(-1, storages[0].columns), storages[0].format, block=PER_ROW)
@@ -51,10 +53,8 @@ class QuantizedLinear(Holder, Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         activation, bias, arrays = self.activation, self.bias, self.arrays()
-        if activation is None and not _is_ordinary(input, arrays[0]):
-            return nn.functional.linear(input, self.held()[""].dense(self.dense_type), bias)
         run = repeated if activation is None or type(activation) is str else directly
-        setting = self.storages, activation, self.quantizes_input
+        setting = self.storages, activation, self.quantizes_input, self.dense_type
         return run(_linear, setting, input, *arrays) if bias is None else run(_linear, setting, input, *arrays, bias)
 
     @property
@@ -99,10 +99,6 @@ class QuantizedLinear(Holder, Linear):
 _FORWARD = QuantizedLinear.forward
 
 
-def _is_ordinary(x: Any, values: Tensor) -> bool:
-    return (type(x) is Tensor and (x.is_cuda or x.is_cpu) and not (x.is_nested or x.is_sparse)) or can_multiply(x, values)
-
-
 def _of_earlier_file(state: dict[str, Tensor], prefix: str, own: str) -> dict[str, Tensor]:
     """Those hold the buffers as they are, and do not name the format. But each row reaches its largest code."""
     found = {}
@@ -137,7 +133,7 @@ def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
         arrays += layer.arrays()
     gate, up = layers[0], layers[-2]
     pairs = storages[0].has_halves if len(layers) == 2 else storages[0] == storages[1] and gate.orders == up.orders
-    if not (pairs and QuantizedLinear.forward is _FORWARD and _is_ordinary(x, arrays[0])) or may_be_hooked(layers):
+    if not (pairs and QuantizedLinear.forward is _FORWARD and can_multiply(x, arrays[0])) or may_be_hooked(layers):
         return None
     run = repeated if type(activation) is str else directly
     return run(_mlp, (storages, activation, storages[0].ordered), x, *arrays)

@@ -6,7 +6,7 @@ dict has each expert's own layers, as checkpoints do. Only gpt-oss's MXFP4 keeps
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from gemmery.torch.dequantized import dequantized
 from gemmery.torch.experts import plain_experts, routed_experts
 from gemmery.torch.holder import Holder, in_16_bits, read_like
 from gemmery.torch.linear import as_rows
-from gemmery.torch.packed import VALUES, Packed, Storage, described, operands, stacked, with_one_order
+from gemmery.torch.packed import VALUES, Packed, described, operands, stacked, with_one_order
 from gemmery.torch.saved_tensors import NAMES, Saved, read, written
 
 SLOTS = ("gate_", "up_", "down_")
@@ -128,7 +128,7 @@ class QuantizedExperts(Holder):
                 for index, tensors in enumerate(experts)
                 for key, tensor in tensors.items()
             }
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, parts in zip(layout.parameters, (each[:-1], each[-1:]), strict=True):
             pairs, scales = (
                 layout.joined([torch.stack([tensors[key] for tensors in part]) for part in parts], 1)

@@ -91,7 +91,8 @@ def hold_in_linear(layer: Any, packed: Packed, dtype: torch.dtype, quantizes_inp
 def hold_in_experts(module: Any, layout: Layout, weights: dict[str, Packed], dtype: torch.dtype) -> None:
     for name in layout.parameters:
         delattr(module, name)
-    become(module, joined_with(QuantizedExperts, type(module)))
+    own: type = type(module)
+    become(module, joined_with(QuantizedExperts, own))
     module.dense_type, module.layout = dtype, layout
     module.hold(weights)
 

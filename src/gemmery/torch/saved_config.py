@@ -39,7 +39,7 @@ def record_in_configs(model: nn.Module) -> None:
                 owner.register_load_state_dict_post_hook(_record)  # A state dict may bring other groups.
 
 
-def _record(owner: Any, *_: Any) -> None:
+def _record(owner: Any, _keys: Any = None) -> None:
     modules = dict(owner.named_modules(remove_duplicate=False))
     layers = {name: each for name, each in modules.items() if isinstance(each, QuantizedLinear)}
     experts = {name: each for name, each in modules.items() if isinstance(each, QuantizedExperts)}
@@ -57,8 +57,8 @@ def _record(owner: Any, *_: Any) -> None:
     for name, module in experts.items():
         for storage, (layer_name, _, _) in zip(module.storages, module.layout.slots.values(), strict=True):
             pattern = rf"re:.*\.{re.escape(name.rpartition('.')[2])}\.\d+\.{layer_name}$"
-            patterns = of_experts.setdefault(json.dumps(_scheme(storage, False, reason)), [])
-            patterns += [pattern] * (pattern not in patterns)
+            if pattern not in (patterns := of_experts.setdefault(json.dumps(_scheme(storage, False, reason)), [])):
+                patterns.append(pattern)
     groups = [json.loads(scheme) | {"targets": names} for scheme, names in (*targets.items(), *of_experts.items())]
     formats = {group["format"] for group in groups}
     owner.config.quantization_config = {

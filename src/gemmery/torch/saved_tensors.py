@@ -20,7 +20,7 @@ from gemmery.problem.dtypes import FP8
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.torch.packed import DIVISOR, PER_ROW, PER_TENSOR, Block, Packed, of_low_bit, of_scaled
 
-NAMES = "weight weight_packed weight_scale weight_zero_point weight_g_idx weight_shape weight_global_scale".split()
+NAMES = ["weight", *[f"weight_{each}" for each in ("packed", "scale", "zero_point", "g_idx", "shape", "global_scale")]]
 EIGHT_BITS = (torch.int8, *[DTYPES[each] for each in FP8])
 SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _SIGN = 0x80
@@ -37,7 +37,8 @@ class Saved(NamedTuple):
     def take(self, name: str, types: Sequence[torch.dtype] = (), shape: Sequence[int] | None = None) -> Tensor:
         if name not in self.tensors:
             others = " and ".join(self.prefix + each for each in self.tensors)
-            raise ShapeError(f"{self.prefix}{name} is missing" + f": it must be loaded together with {others}" * bool(others))
+            advice = f": it must be loaded together with {others}" if others else ""
+            raise ShapeError(f"{self.prefix}{name} is missing{advice}")
         tensor = self.tensors[name]
         if types and tensor.dtype not in types:
             raise DTypeError(f"{self.prefix}{name} is {tensor.dtype}, but must be {' or '.join(map(str, types))}")
