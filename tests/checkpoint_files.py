@@ -71,7 +71,7 @@ def _int4(rows, columns, group, symmetric, shuffled=False):
 
 def gptq(rows, columns, group=32, version=1, symmetric=False, shuffled=False):
     codes, zeros, scales, indices, weight = _int4(rows, columns, group, symmetric, shuffled)
-    qzeros = words(zeros.T - (version == 1))
+    qzeros = words(zeros.T - int(version == 1))
     return {"qweight": words(codes).T, "qzeros": qzeros, "scales": scales.T, "g_idx": indices}, weight
 
 
@@ -89,9 +89,7 @@ def packed_int4(rows, columns, group=32, symmetric=True, shuffled=False):
 
 
 def _blocks(rows, columns, block, size, dtype=torch.float16):
-    down, across = (
-        torch.arange(extent) // (each or extent) for extent, each in zip((rows, columns), block, strict=True)
-    )
+    down, across = torch.arange(rows) // (block[0] or rows), torch.arange(columns) // (block[1] or columns)
     scales = scales_of(int(down[-1]) + 1, int(across[-1]) + 1, size=size, dtype=dtype)
     return scales, scales.float()[down][:, across]
 

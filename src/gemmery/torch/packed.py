@@ -17,6 +17,8 @@ from gemmery.problem.operands import LowBit, Scaled
 
 FOUR_BITS = (INT4, MXFP4, NVFP4)
 VALUES, SCALE, ORDER, DIVISOR = "weight_bits", "scale_bits", "order", "divisor_bits"
+GROUPS = (128, 64, 32)
+"""Of int4, the best first."""
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 Block = tuple[int | None, int | None]
@@ -87,7 +89,9 @@ def of_low_bit(weight: LowBit, divisor: Tensor | None = None) -> Packed:
         arrays |= {SCALE: (1 / divisor).view(torch.int32), DIVISOR: divisor.view(torch.int32)}
     if weight.order is not None:
         arrays[ORDER] = weight.order
-    block = PER_ROW if coding.format == INT4 and coding.group > weight.columns else (1, coding.group)
+    is_usual_group = coding.group in GROUPS and coding.group == weight.columns
+    is_whole_row = coding.format == INT4 and coding.group >= weight.columns and not is_usual_group
+    block = PER_ROW if is_whole_row else (1, coding.group)
     scale = None if weight.scale is None else torch.float32
     return Packed(Storage(coding.format, weight.rows, weight.columns, block, coding, scale, ORDER in arrays), arrays)
 

@@ -13,13 +13,11 @@ from torch import nn
 from gemmery.errors import ConfigError, DTypeError
 from gemmery.problem.coding import INT4
 from gemmery.problem.dtypes import FP8, I8, dtype_of
-from gemmery.torch.packed import FOUR_BITS, PER_ROW, Block, Packed, quantized
+from gemmery.torch.packed import FOUR_BITS, GROUPS, PER_ROW, Block, Packed, quantized
 from gemmery.torch.quantized import QuantizedLinear
 from gemmery.torch.quantized_experts import Layout, QuantizedExperts, from_matrices, layout_of
 from gemmery.torch.saved_config import owners_in, record_in_configs
 from gemmery.torch.subclasses import become, joined_with
-
-_GROUPS = (128, 64, 32)
 
 
 def checked_format(given: Any) -> str:
@@ -36,7 +34,7 @@ def quantize_modules(model: nn.Module, layers: Sequence[Any], experts: Sequence[
     layouts = _layouts(model, experts)
     columns = {each.in_features for each in layers} | {size for x in layouts.values() for size in (x.width, x.hidden)}
     # Some readers of a saved model know one size of group, and most know no partial group.
-    group = next(size for size in _GROUPS if not any(each % size for each in columns if not each % _GROUPS[-1]))
+    group = next(size for size in GROUPS if not any(each % size for each in columns if not each % GROUPS[-1]))
 
     def block(*sizes: int) -> Block:
         return (1, group) if format == INT4 and not any(each % group for each in sizes) else PER_ROW
