@@ -20,13 +20,15 @@ NAME = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruc
 FORMAT = sys.argv[2] if len(sys.argv) > 2 else "int4"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PROMPT = "The capital of France is"
-TEXT = """The village stands where the river leaves the hills and slows down. For two hundred years its people lived by
-the mill, which ground the wheat of every farm in the valley. When the railway came, flour could be bought more cheaply
-from the city, and the mill closed within ten years. The building stood empty until a teacher bought it and turned it
-into a school. Today the children learn to read in the room where the sacks were once stored, and on quiet days they can
-hear the water running under the floor. Every spring the river rises after the snow has melted in the mountains. The
-farmers move their animals to higher ground, and the bridge is closed for a few days. Nobody complains, because the flood
-leaves behind a layer of dark soil, and the fields along the bank give the best harvest in the county."""
+TEXT = """
+The village stands where the river leaves the hills and slows down. For two hundred years its people lived by the mill,
+which ground the wheat of every farm in the valley. When the railway came, flour could be bought more cheaply from the
+city, and the mill closed within ten years. The building stood empty until a teacher bought it and turned it into a
+school. Today the children learn to read in the room where the sacks were once stored, and on quiet days they can hear
+the water running under the floor. Every spring the river rises after the snow has melted in the mountains. The farmers
+move their animals to higher ground, and the bridge is closed for a few days. Nobody complains, because the flood leaves
+behind a layer of dark soil, and the fields along the bank give the best harvest in the county.
+"""
 
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 
@@ -53,4 +55,5 @@ with tempfile.TemporaryDirectory() as folder:
 report(FORMAT, loaded)
 
 ids = tokenizer(PROMPT, return_tensors="pt").input_ids.to(DEVICE)
-assert torch.equal(loaded(ids).logits, model(ids).logits)
+with torch.inference_mode():
+    assert torch.equal(loaded(ids).logits, model(ids).logits)

@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 SIZES = {
     **dict.fromkeys(("hidden_size", "d_model"), 64),
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "d_ff"), 192),
-    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "num_experts_per_tok"), 2),
-    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 3),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads"), 2),
+    # Each token takes every expert, so that no rounding can change its choice.
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"), 3),
     **{"num_hidden_layers": 1, "head_dim": 32, "d_kv": 32, "vocab_size": 80, "initializer_range": 0.1},
     **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 1},
 }

@@ -152,11 +152,11 @@ def test_casts_copies_and_skeletons_keep_the_weights(kind, format, device):
     expected, state = ours(*inputs), copy.deepcopy(ours.state_dict())
     skeleton = convert(module_of(kind, "meta", torch.float32)[0], quantize_to=format)
     assert [(key, x.shape) for key, x in skeleton.state_dict().items()] == [(key, x.shape) for key, x in state.items()]
-    skeleton.load_state_dict(state, assign=True)
     other = convert(module_of(kind, device)[0], quantize_to=format)
     places = [each.data_ptr() for each in other.buffers()]
     other.load_state_dict(state)
     assert places == [each.data_ptr() for each in other.buffers()]
+    skeleton.load_state_dict(state, assign=True)
     cast = copy.deepcopy(ours).double().type(torch.float32).cpu().to(device, torch.float16)
     for each in (skeleton, other, cast, pickle.loads(pickle.dumps(ours))):
         assert torch.equal(each(*inputs), expected)
@@ -283,7 +283,8 @@ def test_what_is_not_a_plain_tensor(kind):
     if kind == "mlp":
         stock = tiny("llama", torch.float32).model.layers[0].mlp
         twin = with_decoded_weights(stock, ours := convert(copy.deepcopy(stock), quantize_to="int4"), "int4")
-    assert type(found := ours(x.as_subclass(Tagged))) is Tagged
+    found = ours(x.as_subclass(Tagged))
+    assert type(found) is Tagged
     jagged = torch.nested.nested_tensor([x[:1], x[1:]], layout=torch.jagged)
     for each in (found.as_subclass(torch.Tensor), ours(jagged).values(), torch.fx.symbolic_trace(ours)(x)):
         torch.testing.assert_close(each, twin(x))

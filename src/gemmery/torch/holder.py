@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from gemmery.errors import ConfigError, GemmError
 from gemmery.interop.torch.routines import autocast_input
+from gemmery.problem.coding import INT4
 from gemmery.torch.packed import DIVISOR, FOUR_BITS, ORDER, SCALE, VALUES, Packed, Storage
 from gemmery.torch.saved_tensors import Saved, format_of, read
 
@@ -106,7 +107,7 @@ class Holder(nn.Module):  # type: ignore[misc]
 
 def read_like(saved: Saved, own: Storage) -> Packed:
     """The format must be the layer's. The groups, zero points, order and type of scales are the saved ones."""
-    if (format := format_of(saved)) != own.format:
+    if (format := format_of(saved, own.format == INT4)) != own.format:
         raise another_format(saved.prefix, [format], own.format)
     group = own.coding and own.coding.group
     fits = group and saved.take("weight_scale").shape[-1:] == (-(-own.columns // group),)

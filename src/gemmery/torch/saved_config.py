@@ -59,6 +59,8 @@ def _record(owner: Any, _keys: Any = None) -> None:
             pattern = rf"re:.*\.{re.escape(name.rpartition('.')[2])}\.\d+\.{layer_name}$"
             if pattern not in (patterns := of_experts.setdefault(json.dumps(_scheme(storage, False, reason)), [])):
                 patterns.append(pattern)
+    if len(targets) == 1 and of_experts.keys() == targets.keys():  # Each expert's layers count as Linear.
+        of_experts.clear()
     groups = [json.loads(scheme) | {"targets": names} for scheme, names in (*targets.items(), *of_experts.items())]
     formats = {group["format"] for group in groups}
     owner.config.quantization_config = {

@@ -61,14 +61,15 @@ class Saved(NamedTuple):
             raise type(error)(f"{self.prefix}{'' if starts_with_name else 'weight: '}{error}") from None
 
 
-def format_of(saved: Saved) -> str:
-    """As the types and shapes show it. A dense weight gives the name of its type."""
+def format_of(saved: Saved, expects_int4: bool) -> str:
+    """As the types and shapes show it. A dense weight gives its type's name. One word may hold int4 or int8."""
     if "weight_packed" not in saved.tensors:
         return str(saved.take("weight" if "weight" in saved.tensors else "weight_packed").dtype).removeprefix("torch.")
     words = saved.take("weight_packed", (torch.int32, torch.uint8))
     if words.dtype == torch.uint8:
         return NVFP4 if saved.take("weight_scale").dtype == torch.float8_e4m3fn else MXFP4
-    return "int8" if words.shape[-1:] == (ceil_div(saved.columns, 4),) and saved.columns > 4 else INT4
+    fits_int4, fits_int8 = (words.shape[-1:] == (ceil_div(saved.columns, count),) for count in (8, 4))
+    return INT4 if (expects_int4 if fits_int4 == fits_int8 else fits_int4) else "int8"
 
 
 def read(saved: Saved, format: str, group: int | None = None) -> Packed:

@@ -82,7 +82,7 @@ def _compressed_tensors(settings: Settings, saved: Saved) -> Packed:
     schemes = [group["weights"] for group in _groups(settings)]
     for bits, kind in map(_type_of, schemes):
         _require(bits in (4, 8) and kind in ("int", "float"), f"a width of {bits} bits, of type {kind},", "4 and 8")
-    format = format_of(saved)
+    format = format_of(saved, (4, "int") in map(_type_of, schemes))
     own = (4 if format == INT4 or format in FIXED_CODINGS else 8, "int" if format.startswith("int") else "float")
     schemes = [each for each in schemes if _type_of(each) == own] or schemes
     name = "weight" if "weight" in saved.tensors else "weight_packed"
