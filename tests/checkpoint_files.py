@@ -64,7 +64,8 @@ def scales_of(*shape, size=0.02, dtype=torch.float16):
 
 def _int4(rows, columns, group, symmetric, shuffled=False):
     indices = torch.arange(columns) // (columns if group == -1 else group)
-    indices = indices[torch.randperm(columns, generator=torch.Generator().manual_seed(0))] if shuffled else indices
+    if shuffled:  # It is also the seed.
+        indices = indices[torch.randperm(columns, generator=torch.Generator().manual_seed(int(shuffled)))]
     codes, shape = torch.randint(16, (rows, columns)), (rows, int(indices.max()) + 1)
     zeros, scales = torch.full(shape, 8) if symmetric else torch.randint(6, 10, shape), scales_of(*shape)
     return codes, zeros, scales, indices.int(), (codes - zeros[:, indices]) * scales.float()[:, indices]

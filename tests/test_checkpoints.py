@@ -24,6 +24,7 @@ KINDS = {
     "gptq": (files.gptq, GPTQ),
     "gptq-v2": (partial(files.gptq, version=2), GPTQ | {"checkpoint_format": "gptq_v2"}),
     "gptq-act-order": (partial(files.gptq, shuffled=True, symmetric=True), GPTQ | {"desc_act": True}),
+    "gptq-many-orders": (lambda *shape: files.gptq(*shape, shuffled=torch.randint(1, 99, ())), GPTQ),
     "gptq-rows": (partial(files.gptq, group=-1), GPTQ | {"group_size": -1}),
     "gptq-partial-group": (partial(files.gptq, group=128), GPTQ | {"group_size": 128}),
     "awq": (files.awq, {"quant_method": "awq", "bits": 4, "group_size": 64, "version": "gemm"}),
@@ -74,7 +75,7 @@ def assert_has_the_values(model, stock):
     ("kind", "family"),
     [
         *((kind, "llama") for kind in KINDS),
-        *((kind, "mixtral") for kind in ("gptq-act-order", "int4", "modelopt")),
+        *((kind, "mixtral") for kind in ("gptq-act-order", "gptq-many-orders", "int4", "modelopt")),
         *((kind, "qwen3_moe") for kind in ("awq", "nvfp4", "deepseek")),
         ("gptq", "qwen2"),
         ("gptq-act-order", "phi3"),
@@ -106,14 +107,15 @@ def gpt_oss(folder):
         tensors[f"{name}_blocks"] = own["weight_packed"].view(experts, rows, -1, 16)
         tensors[f"{name}_scales"] = own["weight_scale"].view(experts, rows, -1)
     files.write(folder, dense, None)
-    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, swiglu_limit=1.0)
+    stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     files.write(folder, tensors, {"quant_method": "mxfp4"}, shards=2)
     return tensors, stock
 
 
 def test_gpt_oss(device, tmp_path):
     tensors, stock = gpt_oss(tmp_path)
-    model = from_pretrained(tmp_path, device_map=device, swiglu_limit=1.0)
+    model = from_pretrained(tmp_path, device_map=device)
+    model.model.layers[0].mlp.experts.limit = stock.model.layers[0].mlp.experts.limit = 1.0
     assert error(logits(model), logits(stock).to(device)) < F16_ERROR
     model.save_pretrained(tmp_path / "again")
     saved = files.read(tmp_path / "again")
@@ -149,7 +151,7 @@ def test_a_device_map_may_offload(tmp_path):
     checkpoint(tmp_path, "int4", "mixtral")
     places = {"model.layers": "disk", "model.embed_tokens": "cpu", "model.norm": "cpu", "model.rotary_emb": "cpu"}
     model = from_pretrained(tmp_path, device_map=places | {"lm_head": "cpu"}, offload_folder=tmp_path / "offloaded")
-    assert torch.equal(logits(model), logits(from_pretrained(tmp_path, device_map="auto").cpu()))
+    assert torch.equal(logits(model), logits(from_pretrained(tmp_path, device_map="auto", max_memory={"cpu": "1GB"})))
 
 
 def test_no_dense_copy_is_made(tmp_path):

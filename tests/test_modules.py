@@ -187,7 +187,7 @@ def test_convert_to_fp8(model, device):
     with torch.inference_mode():
         for result in (served(x), served.bfloat16()(x.bfloat16())):
             assert (result - expected).norm() < 0.15 * expected.norm()  # Five layers of 3 mantissa bits.
-    with pytest.raises(gm.ConfigError, match="no gradient"):
-        served(x.requires_grad_())
+    found, wanted = (torch.autograd.grad(each(x.requires_grad_()).sum(), x)[0] for each in (served.float(), model))
+    assert (found - wanted).norm() < 0.15 * wanted.norm()
     with pytest.raises(gm.DTypeError, match="float8_e4m3fn"):
         convert(model, quantize_to="float16")

@@ -12,6 +12,7 @@ from gemmery.torch.foresight import Describe, Layer, expect
 from gemmery.torch.fusion import is_fused
 from gemmery.torch.gating import gated_mlp
 from gemmery.torch.linear import Linear, are_bare, dense_linear
+from gemmery.torch.quantized import QuantizedLinear, described_mlp
 
 
 def expect_layers(modules: Sequence[nn.Module]) -> None:
@@ -22,6 +23,8 @@ def expect_layers(modules: Sequence[nn.Module]) -> None:
 def _describer(module: nn.Module) -> Describe | None:
     if type(module) is Linear or is_fused(module):
         return _of_mlp if is_fused(module) else _of_linear
+    if type(module) is QuantizedLinear:
+        return QuantizedLinear.described
     if "transformers" in sys.modules:
         from gemmery.torch import transformers_layers as layers
 
@@ -54,5 +57,5 @@ def _of_mlp(module: Any) -> Layer | None:
     names, activation, _ = module._gemmery_roles
     layers = [getattr(module, name) for name in names]
     if not are_bare(layers):
-        return None
+        return described_mlp(activation, layers)
     return Layer(gated_mlp, activation, layers[0].in_features, [layer.weight for layer in layers])

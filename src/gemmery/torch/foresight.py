@@ -31,6 +31,8 @@ class Layer(NamedTuple):
     setting: Hashable
     width: int
     weights: list[Tensor]
+    dtype: torch.dtype | None = None
+    """Of x, if that is not the first weight's."""
 
 
 Describe = Callable[[Any], Layer | None]
@@ -68,20 +70,22 @@ def _kind(module: nn.Module, describe: Describe, device: torch.device) -> tuple[
             facts = [
                 (w.shape, w.stride(), dtype, w.requires_grad) for w, dtype in zip(layer.weights, types, strict=True)
             ]
-            return layer.function, layer.setting, layer.width, *facts
+            dtype = types[0] if layer.dtype is None else autocast_type(torch.empty(0, dtype=layer.dtype, device=device))
+            return layer.function, layer.setting, layer.width, dtype, *facts
     return None
 
 
 def _run(kinds: list[tuple[Any, ...]], tokens: torch.Size, trains: bool) -> None:
     """Every forward pass comes before the backward ones, as in a step. A layer that fails is left to its real call."""
     results = []
-    for function, setting, width, *facts in kinds:
+    for function, setting, width, of_x, *facts in kinds:
         with suppress(Exception):
             weights = [
                 torch.empty_strided(shape, strides, dtype=dtype, device="meta", requires_grad=trains and learns)
                 for shape, strides, dtype, learns in facts
             ]
-            results.append(function(setting, weights[0].new_empty(*tokens, width).requires_grad_(trains), *weights))
+            x = torch.empty(*tokens, width, dtype=of_x, device="meta", requires_grad=trains)
+            results.append(function(setting, x, *weights))
     for result in reversed(results if trains else []):
         with suppress(Exception):
             result.backward(torch.empty_like(result))

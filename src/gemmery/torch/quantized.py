@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gemmery.api.products import matmul
 from gemmery.api.quantizing import dequantize, quantize
-from gemmery.errors import ShapeError
+from gemmery.errors import ConfigError, ShapeError
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.internals import is_transformed, may_be_hooked
@@ -19,6 +19,7 @@ from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.tensors import PLAIN
 from gemmery.torch.activations import Activation
 from gemmery.torch.dequantized import dequantized
+from gemmery.torch.foresight import Layer, look_ahead
 from gemmery.torch.gating import hidden_of
 from gemmery.torch.holder import Holder, another_format, in_16_bits, read_like
 from gemmery.torch.linear import Linear, affine, can_multiply
@@ -28,12 +29,22 @@ from gemmery.torch.saved_tensors import NAMES, Saved, written
 _LARGEST_CODES = {"float8_e4m3fn": 0x7E, "float8_e5m2": 0x7B, "float8_e4m3fnuz": 0x7F, "float8_e5m2fnuz": 0x7F}
 
 
-def _linear(setting: tuple[tuple[Storage, ...], Activation | None, bool, torch.dtype], x: Any, *tensors: Tensor) -> Any:
-    storages, activation, quantizes_input, dense_type = setting
+Setting = tuple[tuple[Storage, ...], Activation | None, bool, torch.dtype]
+
+
+def _linear(setting: Setting, x: Any, *tensors: Tensor) -> Any:
+    storages, activation, _, dense_type = setting
+    if activation is None and not can_multiply(x, tensors[0]):
+        weight, *bias = operands(storages, tensors)
+        return nn.functional.linear(x, dequantize(weight, dense_type), *bias)
+    look_ahead(x)
+    return _product(setting, x, *tensors)
+
+
+def _product(setting: Setting, x: Tensor, *tensors: Tensor) -> Any:
+    storages, activation, quantizes_input, _ = setting
     weight, *biases = operands(storages, tensors)
     bias, given = biases[0] if biases else None, [x, *biases]
-    if activation is None and not can_multiply(x, tensors[0]):
-        return nn.functional.linear(x, dequantize(weight, dense_type), bias)
     # Rounding the input has no derivative, so a call that needs one leaves it in 16 bits.
     if quantizes_input and not (needs_gradient(given) or is_transformed(given)):
         rows = quantize(x.reshape(-1, storages[0].columns), storages[0].format, block=PER_ROW)
@@ -51,11 +62,21 @@ class QuantizedLinear(Holder, Linear):
     quantizes_input = False
     """Whether each row of the input is rounded to the weight's fp8 format on the way in."""
 
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise ConfigError("a QuantizedLinear is made from an nn.Linear, by convert(layer, quantize_to=...)")
+
     def forward(self, input: Tensor) -> Tensor:
         activation, bias, arrays = self.activation, self.bias, self.arrays()
         run = repeated if activation is None or type(activation) is str else directly
         setting = self.storages, activation, self.quantizes_input, self.dense_type
         return run(_linear, setting, input, *arrays) if bias is None else run(_linear, setting, input, *arrays, bias)
+
+    def described(self) -> Layer | None:
+        setting = self.storages, self.activation, self.quantizes_input, self.dense_type
+        tensors = self.arrays() if self.bias is None else [*self.arrays(), self.bias]
+        return (
+            None if callable(self.activation) else Layer(_product, setting, self.in_features, tensors, self.dense_type)
+        )
 
     @property
     def format(self) -> Any:
@@ -114,13 +135,14 @@ def _of_earlier_file(state: dict[str, Tensor], prefix: str, own: str) -> dict[st
 
 
 def _mlp(setting: tuple[tuple[Storage, ...], Activation, bool], x: Tensor, *tensors: Tensor) -> Any:
+    look_ahead(x)
     storages, activation, shares_order = setting
     *first, down = operands(storages, tensors)
     pair = halves(first[0]) if len(first) == 1 else with_one_order(*first) if shares_order else first
     return matmul(hidden_of(activation, in_16_bits(x), pair), down.mT, out_dtype=autocast_type(x))
 
 
-def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
+def described_mlp(activation: Activation, layers: Sequence[Any]) -> Layer | None:
     """The layers are gate, up and down, or the first two as one. None if they must run one by one."""
     storages: tuple[Storage, ...] = ()
     arrays = []
@@ -133,7 +155,13 @@ def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
         arrays += layer.arrays()
     gate, up = layers[0], layers[-2]
     pairs = storages[0].has_halves if len(layers) == 2 else storages[0] == storages[1] and gate.orders == up.orders
-    if not (pairs and QuantizedLinear.forward is _FORWARD and can_multiply(x, arrays[0])) or may_be_hooked(layers):
+    if not pairs or QuantizedLinear.forward is not _FORWARD or may_be_hooked(layers):
         return None
-    run = repeated if type(activation) is str else directly
-    return run(_mlp, (storages, activation, storages[0].ordered), x, *arrays)
+    return Layer(_mlp, (storages, activation, storages[0].ordered), gate.in_features, arrays, gate.dense_type)
+
+
+def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
+    """None if the layers must run one by one."""
+    if (mlp := described_mlp(activation, layers)) is None or not can_multiply(x, mlp.weights[0]):
+        return None
+    return (repeated if type(activation) is str else directly)(_mlp, mlp.setting, x, *mlp.weights)

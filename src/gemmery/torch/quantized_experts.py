@@ -73,7 +73,7 @@ def layout_of(module: Any) -> Layout:
     return Layout(experts, width, hidden, getattr(module, "has_gate", True), is_transposed, alternates)
 
 
-def _experts(setting: tuple[Any, ...], x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Any:
+def quantized_experts(setting: tuple[Any, ...], x: Tensor, ids: Tensor, weights: Tensor, *tensors: Tensor) -> Any:
     gating, storages, shares_order, layout = setting
     gate, up, down, *biases = operands(storages, tensors)
     inputs = [in_16_bits(as_rows(x)), as_rows(ids), as_rows(weights)]
@@ -95,8 +95,11 @@ class QuantizedExperts(Holder):
 
     def gated(self, gating: Gating, repeats: bool, x: Tensor, ids: Tensor, weights: Tensor, *biases: Tensor) -> Any:
         """`repeats` says whether `gating` fixes what it computes."""
-        setting = gating, self.storages, self.storages[0].ordered and self.orders[0] == self.orders[1], self.layout
-        return (repeated if repeats else directly)(_experts, setting, x, ids, weights, *self.arrays(), *biases)
+        run = repeated if repeats else directly
+        return run(quantized_experts, self.setting(gating), x, ids, weights, *self.arrays(), *biases)
+
+    def setting(self, gating: Gating) -> tuple[Any, ...]:
+        return gating, self.storages, self.storages[0].ordered and self.orders[0] == self.orders[1], self.layout
 
     def __getattr__(self, name: str) -> Any:
         layout = self.__dict__.get("layout")

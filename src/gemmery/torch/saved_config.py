@@ -49,6 +49,8 @@ def _record(owner: Any, _keys: Any = None) -> None:
         owner.config.quantization_config = {"quant_method": "mxfp4", "modules_to_not_convert": dense}
         return
     reason = " with tied layers" if _keeps_ties(owner, layers) else _reason_of_experts(experts, dense_experts, layers)
+    if any(type(each).__name__ == "Llama4TextExperts" for each in modules.values()):
+        reason = " with unquantised experts"  # transformers would look for a quantised layer for each.
     of_layers: dict[str, list[str]] = {}
     for name, layer in layers.items():
         of_layers.setdefault(json.dumps(_scheme(layer.storages[0], layer.quantizes_input, reason)), []).append(name)
@@ -82,14 +84,11 @@ def _keeps_ties(owner: Any, layers: dict[str, Any]) -> bool:
 
 
 def _reason_of_experts(experts: dict[str, Any], dense: list[str], layers: dict[str, Any]) -> str:
-    """transformers expands all experts by one scheme, and knows only their codes and their groups' scales."""
+    """transformers expands all experts by one scheme, and drops NVFP4's factor. It refuses zero points by itself."""
     storages = [storage for each in experts.values() for storage in each.storages]
     if dense and (storages or any(not each.storages[0].format.startswith("float8") for each in layers.values())):
         return " with unquantised experts"
-    is_known = all(each.layout.names for each in experts.values()) and not any(
-        x.format == NVFP4 or x.ordered or (x.coding and x.coding.zeros) for x in storages
-    )
-    is_known &= all(x.block in (PER_ROW, PER_TENSOR) for x in storages if x.format.startswith("float8"))
+    is_known = all(each.layout.names for each in experts.values()) and all(x.format != NVFP4 for x in storages)
     schemes = {json.dumps(_scheme(each, False, "")) for each in storages}
     return "" if is_known and len(schemes) <= 1 else " with experts that need gemmery.transformers.from_pretrained"
 

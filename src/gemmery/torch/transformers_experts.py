@@ -19,7 +19,7 @@ from gemmery.torch.foresight import Layer
 from gemmery.torch.holder import in_16_bits
 from gemmery.torch.linear import can_multiply
 from gemmery.torch.packed import operands
-from gemmery.torch.quantized_experts import QuantizedExperts
+from gemmery.torch.quantized_experts import QuantizedExperts, quantized_experts
 from gemmery.torch.transformers_layers import IMPLEMENTATION
 
 _DEFAULT_GATE = getattr(moe, "_default_apply_gate", None)
@@ -84,14 +84,19 @@ class _ClampedGate:
 def described(module: Any) -> Layer | None:
     """Only the fused form is rehearsed, and only where the config says how many experts a token takes."""
     activation, choices = _fusable_activation(module), getattr(module.config, "num_experts_per_tok", None)
-    if module.has_bias or module.is_transposed or isinstance(module, QuantizedExperts) or not (activation and choices):
+    if module.has_bias or module.is_transposed or not (activation and choices):
         return None
-    return Layer(_rehearsed, (activation, choices), module.down_proj.shape[1], [module.gate_up_proj, module.down_proj])
+    if isinstance(module, QuantizedExperts):
+        setting = quantized_experts, module.setting(activation), choices
+        return Layer(_rehearsed, setting, module.layout.width, module.arrays(), module.dense_type)
+    weights = [module.gate_up_proj, module.down_proj]
+    return Layer(_rehearsed, (gated_experts, activation, choices), module.down_proj.shape[1], weights)
 
 
-def _rehearsed(setting: tuple[str, int], x: Tensor, gate_up: Tensor, down: Tensor) -> Any:
-    shares = x.new_empty(*x.shape[:-1], setting[1]).requires_grad_(x.requires_grad)
-    return gated_experts(setting[0], x, shares.long(), shares, gate_up, down)
+def _rehearsed(setting: tuple[Any, Any, int], x: Tensor, *weights: Tensor) -> Any:
+    function, own, choices = setting
+    shares = x.new_empty(*x.shape[:-1], choices).requires_grad_(x.requires_grad)
+    return function(own, x, shares.long(), shares, *weights)
 
 
 def _fusable_activation(module: Any) -> str | None:
