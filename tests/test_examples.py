@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -49,6 +50,22 @@ def run(needs, *words, **environment):
 )
 def test_example(needs, words, printed):
     assert printed in run(needs, *f"examples/{words}".split())
+
+
+@pytest.mark.parametrize("device", ["cpu" if NO_GPU else pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_quantising_example_on_a_tiny_model(device, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    pytest.importorskip("accelerate")
+    transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
+    from checkpoint_files import tiny
+
+    tiny("llama").save_pretrained(tmp_path)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "the": 2, "of": 3}, unk_token="?"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["quantize_model.py", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples" / "quantize_model.py"))
+    assert re.search(r"^int4: .* MB, perplexity \d", capsys.readouterr().out, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

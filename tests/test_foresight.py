@@ -58,6 +58,23 @@ def test_a_steps_kernels_are_foreseen(family, mode, monkeypatch):
     assert backend.loaded and backend.loaded <= backend.foreseen
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_a_quantised_models_kernels_are_foreseen(family, monkeypatch):
+    monkeypatch.setattr(Job, "check_ends", lambda *_: None)
+    pytest.importorskip("torch")
+    pytest.importorskip("transformers")
+    from checkpoint_files import logits, tiny
+
+    from gemmery.torch import convert
+
+    model, backend = convert(tiny(family), quantize_to="int4"), Listing()
+    with running_on(backend):
+        logits(model)
+    wait_for_the_background()
+    assert backend.loaded and backend.loaded <= backend.foreseen
+
+
 @needs_nvrtc
 def test_a_kernel_that_several_threads_want_is_compiled_once(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMERY_CACHE_DIR", str(tmp_path))

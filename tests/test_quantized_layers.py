@@ -6,6 +6,7 @@ import pickle
 import weakref
 
 import pytest
+from harness import wait_for_the_background
 
 import gemmery as gm
 
@@ -119,6 +120,8 @@ def test_f32_autocast_and_shortcuts(kind, format, device, monkeypatch):
     ours, twin, inputs = pair_of(kind, format, device, torch.float32)
     with torch.autocast(device, torch.float16):
         assert ours(*inputs).dtype == twin(*inputs).dtype == torch.float16
+    ours(*inputs)
+    wait_for_the_background()  # Nothing is replayed while a converted model is being rehearsed.
     expected, *_ = (ours(*inputs) for _ in range(3))
     assert expected.dtype == torch.float32 and error(expected, twin(*inputs)) < BF16_ERROR
     other = pair_of(kind, format, device, torch.float32)[0]
@@ -213,10 +216,13 @@ def test_memory(format):
         ("qwen3_moe", FP8, 0),
         ("granitemoe", "nvfp4", 0),
         ("gpt_oss", "int4", 0),
+        ("nemotron_h", "mxfp4", 0),
     ],
 )
 def test_transformers_models(family, format, fused, device):
-    stock, skip = tiny(family, tie_word_embeddings=False).to(device), ["lm_head", *["self_attn"] * (format == FP8)]
+    more = {"layers_block_type": ["moe"], "moe_shared_expert_intermediate_size": 64} if family == "nemotron_h" else {}
+    stock = tiny(family, tie_word_embeddings=False, use_cache=False, **more).to(device)
+    skip = ["lm_head", *["self_attn"] * (format == FP8)]
     ours = convert(copy.deepcopy(stock), quantize_to=format, skip=skip)
     assert summary(ours).fused == fused
     expected = logits(with_decoded_weights(stock, ours, format))
@@ -228,6 +234,14 @@ def test_transformers_models(family, format, fused, device):
         skeleton = convert(type(stock)(stock.config), quantize_to=format, skip=skip)
     skeleton.load_state_dict(ours.state_dict(), assign=True)
     assert not any(each.is_meta for each in skeleton.state_dict().values())
+
+
+@torch.no_grad()
+def test_gpt_oss_keeps_its_fused_gate_when_compiled(device):
+    experts = convert(tiny("gpt_oss").to(device), quantize_to="mxfp4").model.layers[0].mlp.experts
+    inputs = torch.randn(3, 64, device=device).half(), torch.tensor([[0, 2], [2, 1], [1, 0]], device=device)
+    inputs = *inputs, torch.rand(3, 2, device=device).half()
+    assert torch.equal(torch.compile(experts, fullgraph=True, backend="eager")(*inputs), experts(*inputs))
 
 
 @pytest.mark.parametrize(("format", "adapts_first"), [("int4", True), ("int4", False), ("nvfp4", False), (FP8, True)])

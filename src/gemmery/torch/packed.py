@@ -102,7 +102,8 @@ def quantized(weight: Tensor, format: str, block: Block, symmetric: bool = False
     if format == INT4 and symmetric:
         return of_low_bit(_symmetric_int4(weight, block[1]))
     if format in FOUR_BITS:
-        return of_low_bit(quantize(weight, format, block=block if format == INT4 else None))
+        coded: Any = quantize(weight, format, block=block if format == INT4 else None)
+        return of_low_bit(coded)
     if weight.is_meta:
         counts = [-(-extent // (size or max(extent, 1))) for extent, size in zip(weight.shape, block, strict=True)]
         return of_scaled(weight.to(getattr(torch, format)), weight.new_empty(counts, dtype=torch.float32), block)

@@ -74,9 +74,8 @@ class QuantizedLinear(Holder, Linear):
     def described(self) -> Layer | None:
         setting = self.storages, self.activation, self.quantizes_input, self.dense_type
         tensors = self.arrays() if self.bias is None else [*self.arrays(), self.bias]
-        return (
-            None if callable(self.activation) else Layer(_product, setting, self.in_features, tensors, self.dense_type)
-        )
+        layer = Layer(_product, setting, self.in_features, tensors, self.dense_type)
+        return None if callable(self.activation) else layer
 
     @property
     def format(self) -> Any:
