@@ -6,11 +6,19 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from harness import assert_exact, guarded, holding, integers, job_of, map_arrays, numpy_type, wide
+from test_new_sizes import described
 
 import gemmery as gm
+from gemmery.api.products import call_of
+from gemmery.interop.numpy import ARRAYS
+from gemmery.kernels.target import Target
 from gemmery.lowbit import array_ops
 from gemmery.lowbit.packing import pack
 from gemmery.problem.dtypes import BF16
+from gemmery.runtime.backend import Backend
+from gemmery.runtime.hosts import running_on
+from gemmery.runtime.memo import Memo
+from gemmery.runtime.pipeline import look_up, prepare
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 LOW_BIT = ("int4", "act-order", "mxfp4", "nvfp4", "nvfp4 by row")
@@ -158,6 +166,28 @@ def test_plans(rng):
     other = replace(weight, coding=weight.coding._replace(scale=BF16))
     with pytest.raises(gm.ShapeError, match="format"):
         plan(x, other.T)
+
+
+@pytest.mark.parametrize("kind", ["int4", "act-order", "nvfp4 by row", "int8 by row"])
+def test_a_new_m_skips_the_search(rng, kind):
+    class Keeping(Backend):
+        target, gpu = Target.named("sm_90"), None
+
+        def load(self, job, launches):
+            return launches
+
+    weight, x, memo = weight_of(rng, kind, 256, 512)[0], guarded((16, 512), "bf16"), Memo()
+    with running_on(Keeping()):
+        first, second = (look_up(ARRAYS, call_of("a test", gm.matmul, (x[:m], weight.T), {}), memo)[0] for m in (5, 6))
+        assert described(second.executable) == described(prepare(second.request).executable)
+    assert first.choices
+    assert kind == "act-order" or not second.choices  # Act-order packs A.
+
+
+def test_precompile(rng):
+    weight, x = weight_of(rng, "nvfp4 by row", 37, 70)[0], integers(rng, (5, 70), "f16")
+    with gm.device("emulator"):
+        assert gm.precompile(gm.matmul, x, weight.T, rows=(3, 5)) > 0
 
 
 def test_refusals(rng):
