@@ -12,11 +12,12 @@ from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.schedulers.base import Assignment, Scheduler, Work
 from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.spec import KernelSpec
-from gemmery.kernels.target import LARGE_CLUSTERS_SHARE
 from gemmery.problem.arithmetic import round_up
 
 COUNTS = (2, 3, 4, 6, 8)
 """Of parts, that are worth an estimate."""
+CROWDING = 1.17
+"""Clusters of more than two blocks leave multiprocessors idle: 40 clusters of three took two waves on an H200."""
 BARRIER_BYTES = 8
 
 
@@ -41,7 +42,7 @@ class InCluster(Scheduler):
 
     def seen_by_blocks(self, kernels: Features, shape: Shape, cut: Cut) -> Shape:
         k = np.ceil(np.ceil(shape.k / kernels.k) / cut.run_spans) * kernels.k
-        crowding = np.where(cut.run_spans > 2, 1 / LARGE_CLUSTERS_SHARE, 1)
+        crowding = np.where(cut.run_spans > 2, CROWDING, 1)
         return Shape(shape.m, shape.n, k, shape.copies * cut.run_spans * crowding)
 
     def terms(self, kernels: Features, situation: Situation, cut: Cut, constants: Constants) -> Terms:

@@ -16,19 +16,18 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     sharing = np.minimum(kernels.resident, np.ceil(situation.items / sms))
     fragments, eights = kernels.slots * kernels.k / kernels.slices / 16, kernels.m / 8  # Of one warp.
     warps = np.ceil(kernels.warps * sharing / 4) / sharing  # Of the fullest scheduler.
-    multiplying = np.where(kernels.wgmma, own.wgmma_issue, eights * (own.mma_issue + own.ldmatrix / kernels.slots))
+    multiplying = np.where(kernels.wgmma, own.wgmma_issue, eights * own.ldmatrix / kernels.slots)
     promoting = kernels.promoted * kernels.slots * kernels.m / 2
-    issue = fragments * (own.decoding * kernels.decoding + multiplying) + promoting
+    issue = own.step + fragments * (own.decoding * kernels.decoding + multiplying) + promoting
     tensor = np.where(kernels.wgmma, own.wgmma * np.maximum(own.narrowest, kernels.m) / 2, own.mma * eights) * fragments
-    alone = own.step + own.lone_issue * issue + own.lone_math * tensor + own.turn * kernels.turns * kernels.wgmma
+    alone = own.lone_issue * issue + own.lone_math * tensor + own.turn * kernels.turns * kernels.wgmma
     loaded = kernels.a_bytes * np.minimum(1, situation.loaded_rows / kernels.m) + kernels.b_bytes
     terms = {
-        "issue": warps * issue,
+        "issue": warps * (issue + own.register_share * tensor),
         "tensor cores": warps * tensor,
         "too few warps": alone / sharing,
         "latency": own.latency / (kernels.stages - 1) / sharing,
-        "loads": loaded / own.block_rate + own.thread_access * kernels.copies,
-        "L2 cache": loaded * np.minimum(situation.items, sms) / own.l2_rate,
+        "loads": loaded / own.block_rate + own.box * kernels.k / 64 + own.thread_access * kernels.copies,
     }
     step = soft_max(own.overlap, *terms.values())
     elements = np.minimum(kernels.m, shape.m) * kernels.n
