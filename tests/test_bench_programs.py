@@ -42,3 +42,15 @@ def test_models(device, name, capsys):
     assert_all_pass(
         list(models.comparisons(name, small, device)), len(model.jobs) + bool(model.fused_loss_target), capsys
     )
+
+
+def test_a_quantised_model_is_compared_with_one_of_the_same_values(device, monkeypatch):
+    pytest.importorskip("transformers")
+    from gemmery.cli.benchmark import models, programs
+
+    monkeypatch.setattr(programs, "ROUNDS", 1)
+    monkeypatch.setattr(programs, "WARM_UP", 1)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 96}
+    jobs = {"decode in a graph": ((1, 1), 1.3), "generate": ((1, 4), 1.0)}
+    found = list(models.quantized_comparisons("tiny", models.Model("llama", sizes, jobs), device))
+    assert [each.right and each.ratio > 0 for each in found] == [True, True]

@@ -40,10 +40,11 @@ def every_code(rows, columns):
     return ((np.arange(rows)[:, None] * 5 + np.arange(columns)) % 16).astype(np.uint8)
 
 
-@pytest.mark.parametrize(("dtype", "scale_type"), [("bf16", "bf16"), ("bf16", "f16"), ("f16", "f16"), ("f16", "bf16")])
+@pytest.mark.parametrize(("dtype", "scale_type"), [("bf16", "bf16"), ("bf16", "f16"), ("f16", "bf16"), ("f16", "f32")])
 def test_int4_is_rounded_once_at_every_code_and_zero_point(backend, rng, dtype, scale_type):
     zeros = ((np.arange(48)[:, None] + 7 * np.arange(2)) % 16).astype(np.uint8)
     scales = rng.standard_normal((48, 2)) * 2.0 ** rng.integers(-22, 8, (48, 2))
+    scales[:24] = scales[:24].astype(np.float16)
     w, values = coded("int4", every_code(48, 64), scales.astype(numpy_type(scale_type)), zeros, 32)
     assert_decodes(backend, w, values, dtype)
 

@@ -66,6 +66,8 @@ def _int4(ops: ArrayOps, groups: Any, dtype: DType) -> Unpacked:
     step = xp.clip((high * 0.5 - low * 0.5) / 7.5, F32_TINY, None)  # The range itself could overflow.
     if dtype is F16:  # A subnormal scale has few bits, and one that was rounded down would lose much of the range.
         step = xp.where(step < F16_TINY, xp.ceil(step / F16_STEP) * F16_STEP, step)
+    elif dtype is F32:  # Rounded up to a bf16, which kernels decode with half the instructions.
+        step = ops.bits(ops.bits(step, "int32") + 0xFFFF >> 16 << 16, "float32")
     scales = ops.cast(xp.where(finite, xp.where(high == low, 1, step), math.nan), dtype.name)
     step = ops.cast(scales, "float32")
     zeros = xp.clip(xp.round(-low / step), 0, 15)

@@ -29,8 +29,8 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
     rows, one = SAMPLE_ROWS[skipped:].reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
-        sides = (n * one, rows) if outline.swapped else (rows, n * one)
-        table = table_of(outline, Shape(*sides, k * one, one))
+        down, across = (n * one, rows) if outline.swapped else (rows, n * one)
+        table = table_of(outline, Shape(down, across, k * one, one))
         tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from gemmery.cli.benchmark.peers import relative_error
+from gemmery.cli.benchmark.peers import capture, relative_error
 from gemmery.cli.benchmark.programs import Comparison, compare, peak_bytes
 from gemmery.torch import convert
 
 TOLERANCE = 0.05
 """Of the logits' norm. Roundings add up over the layers, and may send a token to another expert."""
 LOSS_TOLERANCE = 0.005
-NEW_TOKENS = 16
+NEW_TOKENS, CACHE_LENGTH = 16, 256
 
 
 class Model(NamedTuple):
@@ -29,11 +29,12 @@ class Model(NamedTuple):
     fused_loss_target: float | None = None
 
 
+_LLAMA = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 _DECODER_JOBS = {"train": ((2, 2048), 1.03), "prefill": ((1, 4096), 1.04), "generate": ((1, 16), 1.0)}
 MODELS = {
     "Llama-3-8B, 4 layers": Model(
         "llama",
-        {"num_hidden_layers": 4, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
+        {**_LLAMA, "num_hidden_layers": 4},
         _DECODER_JOBS,
         fused_loss_target=1.12,
     ),
@@ -41,6 +42,13 @@ MODELS = {
         "qwen3_moe", {"num_hidden_layers": 2, "head_dim": 128}, _DECODER_JOBS, ("grouped_mm", "eager"), 1.25
     ),
     "BERT-base": Model("bert", {}, {"train": ((32, 128), 0.95), "encode": ((1, 128), 1.0)}),
+}
+QUANTIZED_MODELS = {
+    "Llama-3-8B, 16 layers, int4": Model(
+        "llama",
+        {**_LLAMA, "num_hidden_layers": 16},
+        {"decode in a graph": ((1, 1), 1.3), "generate": ((1, 16), 1.0), "prefill": ((1, 4096), 0.97)},
+    ),
 }
 
 
@@ -94,6 +102,38 @@ def comparisons(name: str, model: Model, device: str) -> Iterator[Comparison]:
             yield found
 
 
+def _next_token(model: Any, ids: Any) -> Callable[[], Any]:
+    """One step of decoding over a static cache. On a GPU it is a graph."""
+    cache = transformers.StaticCache(config=model.config, max_cache_len=CACHE_LENGTH)
+    mask = torch.ones(1, 1, 1, CACHE_LENGTH, dtype=torch.bool, device=ids.device)
+    inputs = {"position_ids": torch.zeros_like(ids), "attention_mask": mask, "past_key_values": cache}
+    step: Callable[[], Any] = torch.no_grad()(lambda: model(ids, **inputs).logits)
+    if not ids.is_cuda:
+        return step
+    step()
+    graph = capture([step])
+    return lambda: (graph.replay(), step)  # The step holds the cache and the inputs.
+
+
+def quantized_comparisons(name: str, model: Model, device: str) -> Iterator[Comparison]:
+    """All but the head is in int4. Stock is given the same values, in bf16."""
+    stock = build(model, device).eval().requires_grad_(False)
+    ours = convert(copy.deepcopy(stock), quantize_to="int4", skip=["lm_head"])
+    for key, layer in stock.named_modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(ours.get_submodule(key).weight)
+    for job, (shape, target) in model.jobs.items():
+        ids = torch.randint(1, stock.config.vocab_size, shape, device=device)
+        right = relative_error(*(each(ids).logits for each in (ours, stock))) <= TOLERANCE
+        graphed = job == "decode in a graph"
+        own, peer = (_next_token(each, ids) if graphed else job_of(job, each, ids, None) for each in (ours, stock))
+        yield compare(
+            f"{name}: {job} on {shape[0]}x{shape[1]}", own, {"stock": peer}, 8 if graphed else 1, target, right
+        )
+
+
 def everything() -> Iterator[Comparison]:
+    for name, model in QUANTIZED_MODELS.items():
+        yield from quantized_comparisons(name, model, "cuda")
     for name, model in MODELS.items():
         yield from comparisons(name, model, "cuda")

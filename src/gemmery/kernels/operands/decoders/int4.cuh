@@ -25,7 +25,7 @@ struct Group {
   }
 
   DEVICE bool is_plain() const {
-    if constexpr (SAME<Scale, Half> || SAME<Scale, float>) return SAME<Scale, Half>;
+    if constexpr (SAME<Scale, Half>) return true;
     else if constexpr (TWO_PARTS) return fabsf(scales[0] + scales[1]) < 0x1p20f;
     else return floats_of(high)[0] == scales[0] && floats_of(high)[1] == scales[1];
   }
