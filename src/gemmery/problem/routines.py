@@ -9,19 +9,24 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gemmery.errors import ShapeError
+from gemmery.expr.program import Program
 from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.mapping import mapped_shapes, tiled_shapes
 from gemmery.problem.products.base import Shape
 from gemmery.problem.signature import Signature
 from gemmery.problem.view import View
 
 COLUMN_SUMS, ROUTE, COMBINE = "column sums", "route", "combine"
 ROW_DOTS, SOFTMAX_GRADIENT = "row dots", "softmax gradient"
+GROUP_TILES, MAP_QUANTIZE = "group tiles", "map and quantise"
 
 _SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
     COLUMN_SUMS: lambda x: [x[1:]],
     ROUTE: lambda ids, weights, experts: [(ids[0] * ids[1],), ids, (experts,), (ids[0] * ids[1], 1)],
     COMBINE: lambda rows, places: [(places[0], rows[1])],
     ROW_DOTS: lambda x, w, picks: [picks],
+    GROUP_TILES: tiled_shapes,
+    MAP_QUANTIZE: mapped_shapes,
 }
 """From those of the inputs, and then the settings. A routine that works in place is given its outputs instead."""
 _FLAT = (ROUTE, COMBINE)
@@ -38,11 +43,15 @@ class Routine(NamedTuple):
     name: str
     inputs: tuple[View, ...]
     outs: tuple[View, ...]
+    settings: tuple[Any, ...] = ()
+    program: Program | None = None
+    numbers: int = 0
+    """How many the program takes."""
 
     @staticmethod
     def of(signature: Signature, inputs: tuple[View, ...]) -> Routine:
         inputs, given = inputs[: signature.args], inputs[signature.args :]
-        name = (signature.block or ())[0]
+        name, *settings = signature.block or ()
         if name in _FLAT and any(view.strides != View.packed(0, view.dtype, view.shape).strides for view in inputs):
             raise ShapeError(f"the routine {name!r} takes packed arrays")
         if name not in _SHAPES:
@@ -51,4 +60,4 @@ class Routine(NamedTuple):
         packed = [
             View.packed(i, dtype_of(dtype, "a type"), shape) for i, (dtype, shape) in enumerate(outs, len(inputs))
         ]
-        return Routine(name, inputs, tuple(packed))
+        return Routine(name, inputs, tuple(packed), tuple(settings), signature.epilogue, signature.numbers)

@@ -51,9 +51,10 @@ class NumPyExecutable:
         if isinstance(first := self._job.members[0].problem, Quantization):
             _quantize(first, addresses, numbers[0])
         elif isinstance(first, Routine):
-            forms_of(first.name).on_host(
-                *(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views)
-            )
+            forms, views = forms_of(first.name), self._job.members[0].views
+            evaluate = first.program and _evaluator(first.program, forms.types_of(first))
+            leading = (first, lambda inputs: evaluate(inputs, numbers)) if evaluate else ()
+            forms.on_host(*leading, *(view.as_numpy(addresses[view.buffer]) for view in views))
         count = len(self._job.members)
         for index, product in self._products:
             product.run(addresses[index::count], numbers)

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmery.expr.trace import trace
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.tensors import PLAIN
-from gemmery.problem.routines import COLUMN_SUMS, COMBINE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
+from gemmery.problem.mapping import COLUMN, INDEX, MATRIX, SCALES, SPANS, SUMS, Target
+from gemmery.problem.operands import Scaled
+from gemmery.problem.routines import COLUMN_SUMS, COMBINE, GROUP_TILES, MAP_QUANTIZE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
 from gemmery.problem.signature import ROUTINE, Signature
 from gemmery.runtime.call import Call, Options, bind_matmul
 from gemmery.runtime.hosts import NUMPY, host_backend
@@ -49,6 +52,33 @@ def row_dots(x: Tensor, w: Tensor, picks: Tensor) -> Any:
 def softmax_gradient(inputs: list[Tensor], outs: list[Tensor]) -> None:
     """From x, labels, references, sums and weights, to exponentials (in place), scaled x, losses and factors."""
     _run((SOFTMAX_GRADIENT,), inputs, tuple([out.dtype for out in outs]), outs)
+
+
+def group_tiles(ends: Tensor, rows: Tensor) -> list[Any]:
+    """The spans for `map_quantize`, and the ends of the padded groups. Only the length of `rows` counts."""
+    return _run((GROUP_TILES,), [ends, rows], (torch.int32, torch.int32))
+
+
+def map_quantize(
+    function: Callable[..., Any],
+    matrices: Sequence[Any],
+    targets: Sequence[Target],
+    columns: Sequence[Tensor] = (),
+    index: Tensor | None = None,
+    spans: Tensor | None = None,
+) -> list[Any]:
+    """The arrays of problem/mapping.py, for function(*matrices, *columns). A matrix may be Scaled in 1x128 blocks."""
+    given: list[tuple[str, Tensor]] = []
+    for each in matrices:
+        given += [(MATRIX, each.values), (SCALES, each.scale)] if type(each) is Scaled else [(MATRIX, each)]
+    given += [(COLUMN, each) for each in columns]
+    given += [(role, each) for role, each in ((INDEX, index), (SPANS, spans)) if each is not None]
+    numbers: list[float] = []
+    program, _ = trace(function, "the gate", [None] * (len(matrices) + len(columns)), numbers)
+    types = [dtype for way, _ in targets for dtype in (torch.float8_e4m3fn, torch.float32)[way == SUMS :]]
+    setting = MAP_QUANTIZE, tuple([role for role, _ in given]), tuple(targets)
+    signature = Signature(ROUTINE, (), program, len(given), numbers=len(numbers), out_dtypes=tuple(types), block=setting)
+    return run_as_typed(Call(signature, None, [each for _, each in given], None, numbers, 1, True))
 
 
 def elementwise(function: Callable[..., Any], args: Sequence[Any], **keywords: Any) -> Any:
