@@ -206,3 +206,4 @@ OTHERS = {
     for name, call in other_calls(dtype, mainloop).items()
 }
 QUANTIZATIONS = [{"block": (1, 128)}, {"block": (128, 128), "dtype": "i8"}, {}, {"scale": 0.5}]
+QUANTIZATIONS += [{"block": (1, None)}, {"block": (1, 128), "with_transpose": True}]

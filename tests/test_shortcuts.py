@@ -140,7 +140,9 @@ def test_scaled_products_and_quantised_layers_are_replayed(device, monkeypatch):
     )
 
     def step(x):
-        return layer(x), gm.matmul(gm.quantize(x, block=(1, None)), gm.quantize(x + 1).mT)
+        q, qt = gm.quantize(x, block=(1, 128), with_transpose=True)
+        y = gm.matmul(gm.quantize(x, block=(1, None)), gm.quantize(x + 1).mT)
+        return layer(x), y, gm.matmul(qt, qt.T), q.values
 
     with torch.no_grad():
         expected, *_ = map(step, xs)

@@ -21,8 +21,16 @@ Block = tuple[int | None, int | None]
 @overload
 def quantize(x: Any, dtype: Literal["int4", "mxfp4", "nvfp4"], *, block: Block | None = None) -> LowBit: ...
 @overload
-def quantize(x: Any, dtype: Any = ..., *, block: Block | None = None, scale: Any = None) -> Scaled: ...
-def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None, scale: Any = None) -> Scaled | LowBit:
+def quantize(
+    x: Any, dtype: Any = ..., *, block: Block | None = None, scale: Any = None, with_transpose: Literal[False] = False
+) -> Scaled: ...
+@overload
+def quantize(
+    x: Any, dtype: Any = ..., *, block: Block | None = None, scale: Any = None, with_transpose: Literal[True]
+) -> tuple[Scaled, Scaled]: ...
+def quantize(
+    x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None, scale: Any = None, with_transpose: bool = False
+) -> Scaled | LowBit | tuple[Scaled, Scaled]:
     """Rounds x / scale to an fp8 format or to int8, keeping x's row- or column-major order.
 
     `block` is the (rows, columns) that share a scale, each 1, 128, or None for the whole axis.
@@ -30,6 +38,9 @@ def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None
     largest value, and is 1 for a block of zeros. A fixed `scale`, a number or an array of any
     grain, is used as it is, and values past the type's range saturate. int8 cannot hold NaN, so a
     block that has one gets a NaN scale.
+
+    `with_transpose=True` gives a pair. The second is x.mT, row-major, with the same `block` applied to it, or with a
+    fixed scale transposed.
 
     That gives a Scaled. "int4", "mxfp4" and "nvfp4" give a LowBit, from a weight of (..., N, K), by rounding to
     nearest with no calibration. The block of int4 is (1, 128), (1, another multiple of 32), or (1, None). The others'
@@ -44,6 +55,8 @@ def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None
 
         if scale is not None:
             raise ConfigError(f"{format} finds its own scales: leave scale= out, or read given ones with gm.formats")
+        if with_transpose:
+            raise ConfigError(f"with_transpose is for fp8 and int8, not {format}: quantise x.mT in a call of its own")
         return encoding.quantize(x, format, block)
     is_number = isinstance(scale, NUMBER_TYPES)
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
@@ -52,16 +65,21 @@ def quantize(x: Any, dtype: Any = "float8_e4m3fn", *, block: Block | None = None
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         transposed = Scaled(x, scale).mT
-        return quantize(transposed.values, dtype, block=block and (block[1], block[0]), scale=transposed.scale).mT
+        own = quantize(transposed.values, dtype, block=block and (block[1], block[0]), scale=transposed.scale).mT
+        return (own, quantize(transposed.values, dtype, block=block, scale=transposed.scale)) if with_transpose else own
+    of_a_copy = (dtype, "float32") if scale is None or dtype == I8.name else (dtype,)
     signature = Signature(
         QUANTIZE,
         (OperandSignature(scale_array=len(inputs) == 2, scale_number=0 if is_number else None),),
         numbers=1,
-        out_dtypes=(dtype, "float32") if scale is None or dtype == I8.name else (dtype,),
+        out_dtypes=of_a_copy * (2 if with_transpose else 1),
         block=block and tuple(block),
     )
-    values, *found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
-    return Scaled(values, found[0] if found else scale)
+    found = execute(Call(signature, None, inputs, None, [float(scale) if is_number else 0.0], 1, True))
+    own = Scaled(found[0], found[1] if len(of_a_copy) > 1 else scale)
+    if not with_transpose:
+        return own
+    return own, Scaled(found[len(of_a_copy)][..., : x.shape[-2]], found[3] if len(of_a_copy) > 1 else own.mT.scale)
 
 
 def dequantize(x: LowBit | Scaled, dtype: Any = "float32") -> Any:

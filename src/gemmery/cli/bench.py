@@ -26,8 +26,8 @@ from gemmery.runtime.cuda.driver import gpu
 if TYPE_CHECKING:
     from gemmery.cli.benchmark.programs import Comparison
 
-RANDOM, LAYERS, HOST, MODELS = "random", "layers", "host", "models"
-NAMES = (*SUITES, RANDOM, LAYERS, HOST, MODELS)
+RANDOM, LAYERS, QUANTIZE, HOST, MODELS = "random", "layers", "quantize", "host", "models"
+NAMES = (*SUITES, RANDOM, LAYERS, QUANTIZE, HOST, MODELS)
 
 
 def bench(
@@ -48,14 +48,14 @@ def bench(
     if plot:
         check_can_plot(plot)
     device, has_peers = gpu(0).name, run.has_peers()
-    if not has_peers and (tune or {LAYERS, HOST, MODELS} & set(names)):
+    if not has_peers and (tune or {LAYERS, QUANTIZE, HOST, MODELS} & set(names)):
         raise DeviceError(
-            f"--tune and the {LAYERS}, {HOST} and {MODELS} suites need a CUDA build of PyTorch: install one"
+            f"--tune and the {LAYERS}, {QUANTIZE}, {HOST} and {MODELS} suites need a CUDA build of PyTorch: install one"
         )
     if MODELS in names and not find_spec("transformers"):
         raise ConfigError(f"the {MODELS} suite needs transformers: pip install transformers")
-    names = names or [*SUITES, RANDOM, *(LAYERS, HOST) * has_peers]
-    known = SUITES | {RANDOM: random_suite(seed), LAYERS: []}
+    names = names or [*SUITES, RANDOM, *(LAYERS, QUANTIZE, HOST) * has_peers]
+    known = SUITES | {RANDOM: random_suite(seed), LAYERS: [], QUANTIZE: []}
     host_costs, programs = {}, {}
     if HOST in names:
         from gemmery.cli.benchmark import host, interfaces
@@ -96,6 +96,10 @@ def _measure(suites: dict[str, list[Workload]], has_peers: bool, tunes: bool) ->
             from gemmery.cli.benchmark import layers
 
             work += [(name, case) for case in layers.CASES]
+        if name == QUANTIZE:
+            from gemmery.cli.benchmark import quantizing
+
+            work += [(name, case) for case in quantizing.CASES]
     results: dict[str, list[run.Result]] = {name: [] for name in suites}
     with progress_bar() as progress:
         sources = run.sources_of((workload for workloads in suites.values() for workload in workloads), tunes)

@@ -284,6 +284,7 @@ template <int PENDING> DEVICE void wgmma_wait() {
 // Keeps the compiler from moving a use of an accumulator above the wait for it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)::"memory"); }
+DEVICE void pin(u64& value) { asm volatile("" : "+l"(value)::"memory"); }
 DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
 
 // ---- Numbers
@@ -304,6 +305,13 @@ template <bool E4M3> DEVICE u32 widen_fp8_pair(u16 pair) {
   if constexpr (E4M3) asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(pair));
   else asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(halves) : "h"(pair));
   return halves;
+}
+// The other way, where WIDENS_FP8 too. It rounds to nearest even, and even infinity saturates.
+template <bool E4M3> DEVICE u16 to_fp8_pair(float low, float high) {
+  u16 pair;
+  if constexpr (E4M3) asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  else asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(low), "f"(high));
+  return pair;
 }
 // Both round to nearest even, and put `low` in the lower half.
 DEVICE u32 to_f16_pair(float low, float high) {
@@ -362,6 +370,9 @@ DEVICE u32 mask_or(u32 value, u32 mask, u32 others) {
 }
 // Two bytes, each in a half of its own.
 DEVICE u32 spread_bytes(u16 pair) { return __byte_perm(pair, 0, 0x4140); }
+DEVICE u16 low_bytes(u32 low, u32 high) { return __byte_perm(low, high, 0x40); }
+// The larger in each half, as unsigned integers.
+DEVICE u32 max_pair(u32 a, u32 b) { return __vmaxu2(a, b); }
 
 // Both are within two units in the last place, and flush subnormal results to zero.
 DEVICE float fast_exp2(float x) {

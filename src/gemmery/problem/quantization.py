@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from gemmery.errors import ShapeError
 from gemmery.problem import dtypes
-from gemmery.problem.arithmetic import ceil_div
+from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.problem import MAX_BATCH_RANK, MAX_EXTENT, SCALE_BLOCK
 from gemmery.problem.signature import Signature
-from gemmery.problem.view import View
+from gemmery.problem.view import WIDEST_ACCESS, View
 
 TARGET_TYPES = (*dtypes.FP8, dtypes.I8)
 
@@ -28,8 +28,22 @@ class Quantization(NamedTuple):
     block: tuple[int, int]
     """The rows and columns that share a scale."""
     whole: bool
-    """Whether all the matrices share one scale."""
+    """Whether all the matrices share one new scale."""
     given: bool
+    padded: bool = False
+    """Whether the values' columns run along memory, and may be written up to a multiple of 16 bytes."""
+    second: Quantization | None = None
+    """Of the same source, for the transposed copy."""
+
+    @property
+    def copies(self) -> tuple[Quantization, ...]:
+        return (self, self.second) if self.second else (self,)
+
+    @property
+    def transposed(self) -> Quantization:
+        given, new = (view and view.transposed for view in (self.given_scale, self.new_scale))
+        block = self.block[1], self.block[0]
+        return Quantization(self.source.transposed, self.values.transposed, given, new, block, self.whole, self.given)
 
     @property
     def compute(self) -> DType:
@@ -49,6 +63,27 @@ def scale_shape(
     )
 
 
+def copies_of(signature: Signature) -> int:
+    """2 if the transposed copy is written too. Each copy's outputs are its values, and then any scales."""
+    return signature.out_dtypes.count(signature.out_dtypes[0])
+
+
+def result_shapes(
+    signature: Signature, x: Sequence[Any], given: Sequence[Any], maximum: Callable[[Any, Any], Any] = max
+) -> list[tuple[Any, ...]]:
+    """The transposed copy's rows are padded, so that TMA can load them."""
+    *batch, rows, columns = x
+    turned = (*given[:-2], given[-1], given[-2]) if len(given) > 1 else given
+    copies = [
+        (tuple(x), scale_shape(x, signature.block, given, maximum)),
+        (
+            (*batch, columns, round_up(rows, WIDEST_ACCESS)),
+            scale_shape((*batch, columns, rows), signature.block, turned, maximum),
+        ),
+    ][: copies_of(signature)]
+    return [shape for copy in copies for shape in copy[: len(signature.out_dtypes) // len(copies)]]
+
+
 def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quantization, tuple[View, ...]]:
     """Also gives the views of all buffers, outputs included."""
     x, (operand,) = views[0], signature.operands
@@ -57,12 +92,9 @@ def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quan
         raise ShapeError(
             f"quantize takes 2 to {2 + MAX_BATCH_RANK} axes of up to {MAX_EXTENT:,}, but x has shape {x.shape}"
         )
-    *batch, rows, columns = x.shape
     inputs = views[: 1 + operand.scale_array]
-    values = View.packed(len(inputs), dtype_of(signature.out_dtypes[0], "quantize's dtype", TARGET_TYPES), x.shape)
-    given = operand.is_scaled
+    dtype_of(signature.out_dtypes[0], "quantize's dtype", TARGET_TYPES)
     scale = views[1].squeezed_if_single(len(x.shape)) if operand.scale_array else None
-    wanted = signature.block or (None, None)
     if scale:
         dtype_of(scale.dtype, "scale", (dtypes.F32, *dtypes.HALVES))
         if scale.shape and len(scale.shape) != len(x.shape):
@@ -70,24 +102,43 @@ def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quan
                 f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: "
                 "give a scalar, or as many axes as x has"
             )
-        counts = zip(scale.shape[-2:] or (1, 1), (rows, columns), strict=True)
+    _block_of(x, signature.block, scale)
+    shapes = result_shapes(signature, x.shape, scale.shape if scale else ())
+    outs = [
+        View.packed(len(inputs) + index, dtype_of(dtype, "a type"), shape)
+        for index, (dtype, shape) in enumerate(zip(signature.out_dtypes, shapes, strict=True))
+    ]
+    each = len(outs) // copies_of(signature)
+    found = _copy_of(x, signature.block, scale, operand.is_scaled, *outs[:each])
+    if outs[each:]:
+        values, turned = outs[each].resized(-1, x.shape[-2]), scale.transposed if scale and scale.shape else scale
+        other = _copy_of(x.transposed, signature.block, turned, operand.is_scaled, values, *outs[each + 1 :])
+        found = found._replace(second=other.transposed._replace(padded=True))
+    return found, (*inputs, *outs)
+
+
+def _block_of(x: View, block: Sequence[Any] | None, scale: View | None) -> tuple[int, int]:
+    wanted, extents = block or (None, None), x.shape[-2:]
+    if scale:
+        counts = zip(scale.shape[-2:] or (1, 1), extents, strict=True)
         wanted = tuple(None if count == 1 else 1 if count == extent else SCALE_BLOCK for count, extent in counts)
-    for side, extent in zip(wanted, (rows, columns), strict=True):
+    for side, extent in zip(wanted, extents, strict=True):
         if side not in (None, -1, 1, SCALE_BLOCK, extent):
             raise ShapeError(f"each side of block must be 1, {SCALE_BLOCK}, or None for the whole axis, not {side!r}")
     down, across = (
         max(1, extent if side in (None, -1) else min(int(side), extent))
-        for side, extent in zip(wanted, (rows, columns), strict=True)
+        for side, extent in zip(wanted, extents, strict=True)
     )
-    grid, written = (
-        scale_shape(x.shape, (down, across)),
-        scale_shape(x.shape, signature.block and (down, across), scale.shape if scale else ()),
-    )
-    outs = [values, View.packed(values.buffer + 1, dtypes.F32, written)][: len(signature.out_dtypes)]
+    return down, across
 
+
+def _copy_of(
+    x: View, block: Sequence[Any] | None, scale: View | None, given: bool, values: View, written: View | None = None
+) -> Quantization:
     def lifted(view: View) -> View:
-        return view if batch else view.with_axes(None, 0, 1)
+        return view if len(x.shape) > 2 else view.with_axes(None, 0, 1)
 
-    given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, (*outs, None)[1]))
-    found = Quantization(lifted(x), lifted(values), given_scale, new_scale, (down, across), not written, given)
-    return found, (*inputs, *outs)
+    sides = _block_of(x, block, scale)
+    grid, whole = scale_shape(x.shape, sides), not (written and written.shape)
+    given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, written))
+    return Quantization(lifted(x), lifted(values), given_scale, new_scale, sides, whole, given)

@@ -49,7 +49,8 @@ class NumPyExecutable:
     @np.errstate(all="ignore")
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
         if isinstance(first := self._job.members[0].problem, Quantization):
-            _quantize(first, addresses, numbers[0])
+            for copy in first.copies:
+                _quantize(copy, addresses, numbers[0])
         elif isinstance(first, Routine):
             forms_of(first.name).on_host(
                 *(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views)

@@ -37,7 +37,7 @@ def _plain_experts(x: Any, ids: Any, weights: Any, gate_up: Any, down: Any) -> A
     return torch._grouped_mm(hidden, down.mT, ends).index_select(0, places).view(*ids.shape, -1).sum(dim=1)
 
 
-def _measure(name: str, flops: float, steps: dict[str, Step], in_graph: bool = False, calls: int = 1) -> Result:
+def measure(name: str, flops: float, steps: dict[str, Step], in_graph: bool = False, calls: int = 1) -> Result:
     """The first step is the reference. Each holds so many `calls`."""
     peers.release_memory()
     steps = steps | {CONTROL: next(iter(steps.values()))}
@@ -72,7 +72,7 @@ def _training(ours: Callable[[], Any], plain: Callable[..., Any], inputs: Sequen
 def gated_mlp(tokens: int = 8192, width: int = 4096, hidden: int = 14336) -> Result:
     x, layer = torch.randn(tokens, width, **_ON_GPU, requires_grad=True), GatedMLP(width, hidden, **_ON_GPU)
     steps = _training(lambda: layer(x), _plain_mlp, [x, *layer.parameters()])
-    return _measure(f"gated MLP: {tokens} tokens, {width} wide, {hidden} hidden", 18 * tokens * width * hidden, steps)
+    return measure(f"gated MLP: {tokens} tokens, {width} wide, {hidden} hidden", 18 * tokens * width * hidden, steps)
 
 
 def _routed(tokens: int) -> list[Any]:
@@ -84,7 +84,7 @@ def experts(tokens: int) -> Result:
     (x, ids, weights), layer = _routed(tokens), Experts(EXPERTS, WIDTH, HIDDEN, **_ON_GPU)
     inputs = x.requires_grad_(), ids, weights.requires_grad_()
     steps = _training(lambda: layer(*inputs), _plain_experts, [*inputs, *layer.parameters()])
-    return _measure(f"experts: {tokens} tokens", 18 * tokens * TOP * WIDTH * HIDDEN, steps, in_graph=True)
+    return measure(f"experts: {tokens} tokens", 18 * tokens * TOP * WIDTH * HIDDEN, steps, in_graph=True)
 
 
 @torch.no_grad()  # type: ignore[untyped-decorator]
@@ -93,7 +93,7 @@ def decoding_experts(in_graph: bool) -> Result:
     tokens, layer = [_routed(1) for _ in range(16)], Experts(EXPERTS, WIDTH, HIDDEN, **_ON_GPU)
     weights = list(layer.parameters())
     steps = {"eager": lambda: [_plain_experts(*x, *weights) for x in tokens], OURS: lambda: [layer(*x) for x in tokens]}
-    return _measure("experts: 1 token, forward", 6 * TOP * WIDTH * HIDDEN, steps, in_graph, len(tokens))
+    return measure("experts: 1 token, forward", 6 * TOP * WIDTH * HIDDEN, steps, in_graph, len(tokens))
 
 
 def _plain_loss(x: Any, weight: Any, target: Any) -> Any:
@@ -104,7 +104,7 @@ def loss(tokens: int, width: int, classes: int) -> Result:
     x, weight = torch.randn(tokens, width, **_ON_GPU), torch.randn(classes, width, **_ON_GPU) / width**0.5
     inputs = x.requires_grad_(), weight.requires_grad_(), torch.randint(classes, (tokens,), device="cuda")
     steps = _training(partial(linear_cross_entropy, *inputs), _plain_loss, inputs)
-    return _measure(f"loss: {tokens}x{width}x{classes}", 6 * tokens * width * classes, steps)
+    return measure(f"loss: {tokens}x{width}x{classes}", 6 * tokens * width * classes, steps)
 
 
 def nearest_centres(points: int = 1 << 20, centres: int = 1024, width: int = 64) -> Result:
@@ -116,7 +116,7 @@ def nearest_centres(points: int = 1 << 20, centres: int = 1024, width: int = 64)
         "eager": lambda: [torch.addmm(half, x, means.T, alpha=-1).argmin(dim=1)],
         OURS: lambda: [gm.matmul(x, means.T, epilogue=lambda s, h: gm.reduce.argmin(h - s), args=(half,))],
     }
-    return _measure(f"nearest of {centres} centres: {points} points of {width}", 2 * points * centres * width, steps)
+    return measure(f"nearest of {centres} centres: {points} points of {width}", 2 * points * centres * width, steps)
 
 
 CASES: list[Callable[[], Result]] = [

@@ -66,7 +66,7 @@ def relative_error(ours: Any, theirs: Any) -> float:
         return torch.cat([part.reshape(-1) for part in result]) if isinstance(result, list) else result.reshape(-1)
 
     ours, theirs = flat(ours), flat(theirs)
-    wide = torch.promote_types(ours.dtype, torch.float32)
+    wide = torch.promote_types(ours.dtype, torch.float32) if ours.itemsize > 1 else torch.float32
     return float((ours.to(wide) - theirs.to(wide)).norm() / theirs.to(wide).norm())
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem.dtypes import dtype_of, result_type
-from gemmery.problem.quantization import scale_shape
+from gemmery.problem.quantization import result_shapes
 from gemmery.problem.reduced import default_type
 from gemmery.problem.routines import routine_shapes
 from gemmery.problem.shapes import output_reductions, result_shape
@@ -22,9 +22,9 @@ def empty_results(call: Call) -> list[Tensor]:
     signature, first, places = call.signature, call.inputs[0], Places.of(call.signature)
     if signature.product == QUANTIZE:
         given = () if places.scales[0] is None else call.inputs[places.scales[0]].shape
-        shapes = first.shape, scale_shape(first.shape, signature.block, given, torch.sym_max)
+        shapes = result_shapes(signature, first.shape, given, torch.sym_max)
         types = [DTYPES[dtype_of(dtype, "dtype")] for dtype in signature.out_dtypes]
-        return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=False)]
+        return [first.new_empty(shape, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True)]
     if signature.product == ROUTINE:
         found = zip(routine_shapes(signature, [each.shape for each in call.inputs]), signature.out_dtypes, strict=True)
         return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]

@@ -1,106 +1,72 @@
-// Scales and rounds a matrix, in regions of rows by columns that each get one scale.
+// What the two quantising kernels share. A launch makes one or two passes over `problem.a`. Pass I writes its values to
+// `problem.b[I]` and its scales to `problem.arrays[2 * I]`, and reads any GIVEN ones from `problem.arrays[2 * I + 1]`.
 //
-// A team of TEAM threads, a warp or a block, takes a region. It finds the region's largest finite
-// magnitude and then reads the region again, from cache, to write it. One scale for a whole matrix
-// takes two launches instead: one leaves the maxima of its regions, and the next combines each `span`.
-//
-// `problem.a` is the source, `problem.b[0]` the target, `problem.arrays[0]` takes new scales, and
-// `problem.arrays[1]` has any GIVEN ones.
+// A pass that FINDS looks for its blocks' maxima. If it SETTLES, it writes their scales, and else only their needs, for
+// a later pass that COMBINES them. A pass that ROUNDS writes the values.
 
 #include <Block>
 #include <Quantizing>
+
+#include "operands/quantizer.cuh"
 #include "schedulers/order.cuh"
 
 using Source = Quantizing::Source;
 using Target = Quantizing::Target;
-using Given = Quantizing::Given;
 using Compute = Quantizing::Compute;
 
-constexpr float MIN_NORMAL = 1.17549435e-38f;
-constexpr Compute MAX_FINITE = sizeof(Compute) == 4 ? 3.4028234663852886e38 : 1.7976931348623157e308;
+// N adjacent values, in as few registers as they fill.
+template <int N> struct Run {
+  static constexpr bool IN_PAIRS = sizeof(Source) == 2 && N > 1;
+  static constexpr int WORDS = IN_PAIRS ? N / 2 : N;
 
-// int8 cannot hold NaN or infinity, so they spoil the region's scale. Under a given scale, infinity saturates.
-DEVICE bool spoils(Compute value) {
-  return IS_INTEGER<Target> && (Quantizing::GIVEN ? value != value : !(fabs(value) <= MAX_FINITE));
-}
+  Bits<Vector<Source, N>> bits;
 
-// Scales are never negative, so their bits are in their order, and NaN is above all.
-DEVICE u32 team_maximum(u32 value) {
+  static DEVICE Run load(u64 address, bool inside) {
+    Run run = {};
+    if (inside) run.bits = ptx::load_global<Bits<Vector<Source, N>>>(address);
+    return run;
+  }
+  DEVICE Compute operator[](int i) const { return convert_all<Compute>(bit_cast<Vector<Source, N>>(bits))[i]; }
+
+  // A word holds the magnitudes of two 16-bit values, or of one float.
+  DEVICE u32 word(int i) const {
+    if constexpr (IN_PAIRS) return bits[i] & 0x7fff7fff;
+    else return bit_cast<u32>(float((*this)[i])) & 0x7fffffff;
+  }
+  static DEVICE u32 larger(u32 a, u32 b) { return IN_PAIRS ? ptx::max_pair(a, b) : max_of(a, b); }
+  DEVICE u32 largest_word() const {
+    u32 largest = word(0);
+#pragma unroll
+    for (int i = 1; i < WORDS; ++i) largest = larger(largest, word(i));
+    return largest;
+  }
+  // These two give the bits of a float: one of a word's magnitudes, and the larger.
+  static DEVICE u32 magnitude(u32 word, int half) {
+    if constexpr (IN_PAIRS) return bit_cast<u32>(convert_all<float>(bit_cast<Vector<Source, 2>>(word))[half]);
+    else return word;
+  }
+  static DEVICE u32 magnitude(u32 word) { return max_of(magnitude(word, 0), magnitude(word, 1)); }
+};
+
+DEVICE u32 warp_maximum(u32 value) {
 #pragma unroll
   for (u32 distance = 1; distance < WARP; distance *= 2) value = max_of(value, ptx::shuffle(value, lane() ^ distance));
-  if constexpr (Quantizing::TEAM > WARP) {
-    if (lane() == 0) ptx::store_shared(ptx::shared_base() + ptx::thread() / WARP * 4, value);
-    ptx::sync_block();
-#pragma unroll
-    for (int i = 0; i < Quantizing::TEAM / WARP; ++i)
-      value = max_of(value, ptx::load_shared<u32>(ptx::shared_base() + i * 4));
-  }
   return value;
 }
 
-KERNEL(Params) {
-  const Problem& problem = params.problem;
-  const u32 region = ptx::block() * (Block::THREADS / Quantizing::TEAM) + ptx::thread() / Quantizing::TEAM,
-            member = ptx::thread() % Quantizing::TEAM;
-  if (region >= params.grid.tiles) return;
-  const Work work = batched_tile(&problem, params.grid, region);  // Tiles of 1 by 1: it counts regions.
-  const int top = work.m * params.rows, left = work.n * params.columns;
-  const u32 rows = min_of(params.rows, problem.m - top),
-            runs = min_of(params.columns, problem.n - left) / Quantizing::VECTOR;
-  const u32 across = params.lanes_across, down = Quantizing::TEAM / across;
-  auto each_run = [&](auto visit) {
-#pragma unroll 2
-    for (u32 row = member / across; row < rows; row += down)
-#pragma unroll 2
-      for (u32 run = member % across; run < runs; run += across) {
-        const u64 source = address_of(problem.a, work.batch, top + row, left + run * Quantizing::VECTOR);
-        visit(convert_all<Compute>(ptx::load_global<Vector<Source, Quantizing::VECTOR>>(source)), top + row,
-              left + run * Quantizing::VECTOR);
-      }
-  };
-  ptx::await_previous_kernel();
+// A pass that only rounds goes backwards, since the cache holds what the kernel before it touched last.
+template <class Pass> DEVICE Work piece_at(const Params& params, u32 index) {
+  return batched_tile(&params.problem, params.grid, Pass::FINDS ? index : params.grid.tiles - 1 - index);
+}
 
-  float scale = params.numbers[0];
-  if (Quantizing::GIVEN && problem.arrays[1].address)
-    scale = convert<float>(ptx::load_global<Given>(address_of(problem.arrays[1], work.batch, work.m, work.n)));
-  if constexpr (!Quantizing::ONLY_ROUNDS) {
-    u32 bits = 0;
-    if constexpr (Quantizing::COMBINES) {
-      const u64 maxima = params.maxima + 4 * u64(region - region % params.span);
-      for (int i = member; i < params.span; i += Quantizing::TEAM)
-        bits = max_of(bits, ptx::load_global<u32>(maxima + 4 * u64(i)));
-    } else {
-      Compute largest = 0;
-      bool spoiled = false;
-      each_run([&](const Vector<Compute, Quantizing::VECTOR>& values, int, int) {
-#pragma unroll
-        for (Compute value : values.at) {
-          largest = fabs(value) <= MAX_FINITE ? max_of<Compute>(largest, fabs(value)) : largest;
-          spoiled |= spoils(value);
-        }
-      });
-      bits = bit_cast<u32>(spoiled        ? not_a_number()
-                           : largest == 0 ? 0
-                                          : max_of<float>(largest / Quantizing::LARGEST, MIN_NORMAL));
-    }
-    const float found = bit_cast<float>(bits = team_maximum(bits));
-    if constexpr (Quantizing::MEASURES) {
-      if (member == 0) ptx::store_global(params.maxima + 4 * u64(region), bits);
-      return;
-    }
-    scale = Quantizing::GIVEN && found == found ? scale : bits == 0 ? 1 : found;
-    if (member == 0 && (!Quantizing::COMBINES || region % params.span == 0))
-      ptx::store_global(address_of(problem.arrays[0], work.batch, work.m, work.n), scale);
-  }
-  each_run([&](Vector<Compute, Quantizing::VECTOR> values, int row, int column) {
-#pragma unroll
-    for (Compute& value : values.at) {
-      // A finite value must stay finite, to saturate. A scale that was found here cannot make it overflow.
-      const Compute quotient = value / scale;
-      value = Quantizing::GIVEN && fabs(value) <= MAX_FINITE && fabs(quotient) > MAX_FINITE
-                  ? copysign(MAX_FINITE, quotient)
-                  : quotient;
-    }
-    ptx::store_global(address_of(problem.b[0], work.batch, row, column), convert_all<Target>(values));
-  });
+template <class Pass, int I> DEVICE float given_scale(const Params& params, const Batch& batch, int row, int column) {
+  const Matrix& scales = params.problem.arrays[2 * I + 1];
+  if (!Pass::GIVEN || !scales.address) return params.numbers[0];
+  return convert<float>(ptx::load_global<typename Pass::Given>(address_of(scales, batch, row, column)));
+}
+
+// What a pass that FINDS writes for a block.
+template <class Pass> DEVICE float outcome(u32 need, float given) {
+  if (!Pass::SETTLES) return bit_cast<float>(need);
+  return Pass::GIVEN && need <= INFINITY_BITS ? given : scale_for(need);
 }

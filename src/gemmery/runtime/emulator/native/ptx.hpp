@@ -131,6 +131,17 @@ template <bool E4M3> u32 widen_fp8_pair(u16 pair) {
   };
   return widen(pair % 256) | widen(pair / 256) << 16;
 }
+template <bool E4M3> u16 to_fp8_pair(float low, float high) {
+  constexpr int MANTISSA = E4M3 ? 3 : 2, BIAS = E4M3 ? 7 : 15;
+  auto narrow = [](float value) -> u32 {
+    if (value != value) return 0x7f;
+    const float magnitude = fminf(fabsf(value), E4M3 ? 448 : 57344);
+    const int exponent = max_of(ilogbf(magnitude), 1 - BIAS);
+    const int steps = int(nearbyintf(ldexpf(magnitude, MANTISSA - exponent)));
+    return bit_cast<u32>(value) >> 31 << 7 | ((exponent + BIAS - 1 << MANTISSA) + steps);
+  };
+  return narrow(low) | narrow(high) << 8;
+}
 inline u32 to_f16_pair(float low, float high) {
   return machine->to_half(low, 10) | u32(machine->to_half(high, 10)) << 16;
 }
@@ -146,6 +157,8 @@ template <bool F16> u32 fma_pair(u32 a, u32 b, u32 c) {
 inline u32 both(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
 inline u32 mask_or(u32 value, u32 mask, u32 others) { return (value & mask) | others; }
 inline u32 spread_bytes(u16 pair) { return pair % 256 | pair / 256 << 16; }
+inline u16 low_bytes(u32 low, u32 high) { return low % 256 | high % 256 << 8; }
+inline u32 max_pair(u32 a, u32 b) { return max_of(a & 0xffff, b & 0xffff) | max_of(a >> 16, b >> 16) << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 
