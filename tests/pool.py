@@ -114,7 +114,7 @@ POOL = [
     Case("f64", "nn", simt((32, 32, 8), (2, 1, 1)), "sm_75"),
     Case("bf16", "tt", simt((64, 64, 16), (2, 2, 1)), "sm_70"),
     Case("bf16", "tn", hopper(128, 128, split_k=3, combiner="cluster")),
-    Case("i8", "tn", hopper(64, 112, 128, split_k=8, combiner="cluster"), out_order="n"),
+    Case("i8", "tn", hopper(64, 112, 128, split_k=5, combiner="cluster"), out_order="n"),
     Case("f64", "nt", mma((64, 64, 16), (2, 2, 1), split_k=2, combiner="cluster")),
     Case("i8", "tn", simt((16, 32, 8), (2, 2, 2)), "sm_75"),
 ]

@@ -128,7 +128,7 @@ def test_wrong_ends(backend, rng, ends, monkeypatch):
             assert (out == 1).all()
         if backend.name != "cpu":  # As on a GPU, where the host cannot look.
             with monkeypatch.context() as patch:
-                patch.setattr("gemmery.problem.job.check_ends", lambda *_: None)
+                patch.setattr("gemmery.problem.job.Job.check_ends", lambda *_: None)
                 backend.ragged_matmul(a, b, ends, out=out, config=WGMMA)
             assert np.isnan(out).all()
             assert_guards_intact(out)

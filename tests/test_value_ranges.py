@@ -105,7 +105,7 @@ def test_what_int8_cannot_hold_gives_its_block_a_nan_scale(backend, bad):
 @pytest.mark.parametrize("ragged_k", [False, True])
 def test_wrong_ends_give_integers_their_least_value(rng, name, ragged_k, monkeypatch):
     monkeypatch.setattr(
-        "gemmery.problem.job.check_ends", lambda *_: None
+        "gemmery.problem.job.Job.check_ends", lambda *_: None
     )  # As on a GPU, where the host cannot see them.
     a, b = integers(rng, (48, 48), "i8"), integers(rng, (48, 16) if ragged_k else (3, 48, 16), "i8")
     outs = tuple(guarded((3, 48, 16) if ragged_k else (48, 16), dtype) for dtype in ("i32", "i8", "f32"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from gemmery.kernels.schema import Address, Packed
@@ -23,9 +23,8 @@ class Launch(NamedTuple):
 
 
 class LaunchList:
-    def __init__(self) -> None:
-        self.in_order: list[Launch] = []
-        self.workspace_bytes = 0
+    def __init__(self, launches: Iterable[Launch] = (), workspace_bytes: int = 0) -> None:
+        self.in_order, self.workspace_bytes = list(launches), workspace_bytes
 
     def append(self, launch: Launch) -> None:
         self.in_order.append(launch)

@@ -81,12 +81,14 @@ def _config(recipe: Recipe, case: Case, random: Random, device: Device, mainloop
         cluster=weighted(random, {None: 20, (2, 1): 1, (1, 2): 1, (2, 2): 1}),
     )
     try:
-        (best, *_), _ = _planned(case, wish, device)
+        choices, _ = _planned(case, wish, device)
     except ConfigError:
         raise
     except Exception:
         return wish  # Running it reports the fault.
-    candidates = [choice.config for choice in best.rivals()]
+    if not choices:
+        raise ConfigError("this case needs no mainloop")
+    candidates = [choice.config for choice in choices[0].rivals()]
     splits = random.random() < 0.4
     return random.choice([config for config in candidates if (config.split_k != 1) == splits] or candidates)
 
@@ -98,14 +100,14 @@ def _with_run_time_fields(config: Config, recipe: Recipe, random: Random, daring
     if recipe.product == "grouped":
         fields |= {"scheduler": random.choice((None, "device", "host")), "sort_by_k": random.random() < 0.5}
     if config.split_k not in (None, 1) and daring:
-        fields["split_k"] = random.choice((2, 3, 4, 7, 16, "stream", "stream"))
+        fields["split_k"] = random.choice((2, 3, 4, 7) if config.combiner else (2, 3, 4, 7, 16, "stream", "stream"))
     return replace(config, **fields)
 
 
 def _first(random: Random, device: Device, mainloop: str | None) -> tuple[Recipe, Sizes, Trial]:
     # If the device has no such mainloop, this raises the reason, where the loop below would never end.
-    plain = Array("f16", (64, 64), (64, 1))
-    _planned(Case(matmul, (plain, plain), {}), Config(mainloop=mainloop), device)
+    operands = Array("f16", (64, 64), (64, 1)), Array("e4m3", (64, 64), (1, 64))
+    _planned(Case(matmul, operands, {}), Config(mainloop=mainloop), device)
     while True:
         recipe = draw_recipe(random)
         sizes = usual_sizes(recipe, random)
