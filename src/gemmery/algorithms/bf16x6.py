@@ -17,7 +17,9 @@ def _writer(side: int) -> Writer:
 
 def bf16x6(problem: Problem, mainloop: Mainloop) -> Steps | None:
     """Slices of K, members of a group, gathers and block scales cannot be cut into planes, and stay in true f32."""
-    if problem.precision != "bf16x6" or not mainloop.uses_tensor_cores or problem.k > MAX_EXTENT // 8:
+    if problem.precision != "bf16x6" or not mainloop.uses_tensor_cores or mainloop.decodes:
+        return None
+    if problem.k > MAX_EXTENT // 8:
         return None
     if problem.product.is_group or problem.product.cuts_k or any(x.scale or x.gather for x in problem.operands):
         return None

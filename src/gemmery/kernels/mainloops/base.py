@@ -33,7 +33,7 @@ class Mainloop(ABC):
     rivals_packing: ClassVar[bool] = False
     """Whether it is worth an estimate where it can read in place what a preferred mainloop must pack."""
     decodes: ClassVar[bool] = False
-    """Whether it reads 4-bit weights as they lie."""
+    """Whether it takes only narrow weights, and 4-bit ones as they lie."""
 
     @abstractmethod
     def rank(self, problem: Problem) -> int:
