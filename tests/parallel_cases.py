@@ -43,6 +43,9 @@ for family in ("llama", "mixtral"):
 for wrap in (nn.parallel.DistributedDataParallel, sharded):
     fused = wrap(convert(tiny("llama").train(), fuse_loss=True))
     torch.testing.assert_close(losses(fused), losses(wrap(tiny("llama"))), rtol=1e-4, atol=1e-4)
+for family in ("llama", "mixtral"):
+    in_fp8 = [wrap(convert(tiny(family), train_in="e4m3")) for wrap in (sharded, nn.parallel.DistributedDataParallel)]
+    torch.testing.assert_close(*map(losses, in_fp8), rtol=1e-4, atol=1e-4)
 
 torch.manual_seed(0)
 stock, x, seen = (

@@ -1,5 +1,6 @@
 """Runs the examples, and the Python in the manual. Each asserts its own results."""
 
+import json
 import os
 import re
 import runpy
@@ -66,6 +67,17 @@ def test_the_quantising_example_on_a_tiny_model(device, tmp_path, monkeypatch, c
     monkeypatch.setattr(sys, "argv", ["quantize_model.py", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples" / "quantize_model.py"))
     assert re.search(r"^int4: .* MB, perplexity \d", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("device", ["cpu" if NO_GPU else pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_fp8_example_for_a_few_steps(device, tmp_path, monkeypatch, capsys):
+    pytest.importorskip("torch")
+    pytest.importorskip("matplotlib")
+    plot, curves = tmp_path / "loss.png", tmp_path / "loss.json"
+    monkeypatch.setattr(sys, "argv", ["train_in_fp8.py", "--steps=3", f"--plot={plot}", f"--json={curves}"])
+    runpy.run_path(str(ROOT / "examples" / "train_in_fp8.py"))
+    bf16, fp8 = json.loads(curves.read_text()).values()
+    assert fp8 != bf16 and fp8[-1] < fp8[0] and plot.stat().st_size and f"on {device}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

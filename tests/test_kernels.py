@@ -51,10 +51,10 @@ def quantizing_launches(keywords):
 
 
 def helper_launches():
-    """Of the routines, of the loss, and of a product with K = 0."""
+    """Of the routines, of the loss, of fp8 experts, and of a product with K = 0."""
     torch = pytest.importorskip("torch")
     from gemmery.interop.torch import routines
-    from gemmery.torch import linear_cross_entropy
+    from gemmery.torch import Experts, convert, linear_cross_entropy
 
     def run():
         x = torch.ones(64, 64, dtype=torch.bfloat16)
@@ -62,6 +62,8 @@ def helper_launches():
         routines.column_sums(x, x.dtype)
         routines.elementwise(gm.ops.gelu, [x])
         linear_cross_entropy(x, x.clone().requires_grad_(), torch.zeros(64, dtype=torch.int64))
+        experts, ids = Experts(2, 64, 128, dtype=x.dtype), torch.zeros(64, 1, dtype=torch.int64)
+        convert(experts, train_in="e4m3")(x.requires_grad_(), ids, x[:, :1]).backward(x)
 
     return launches_in(run)
 

@@ -13,18 +13,28 @@ from torch import nn
 from gemmery.errors import ConfigError
 from gemmery.torch.coverage import SKIPPED
 from gemmery.torch.expected import expect_layers
+from gemmery.torch.fp8.choosing import check_format, train_in_fp8
+from gemmery.torch.fp8.dense import Fp8Linear
 from gemmery.torch.fused_loss import OutputHead, language_model_of, with_fused_loss
 from gemmery.torch.fusion import fusion_of
 from gemmery.torch.gated import Experts
 from gemmery.torch.holder import Holder
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantizing import checked_format, quantize_modules
+from gemmery.torch.sharing import share_inputs
 from gemmery.torch.subclasses import become, subclass_with
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] = (), fuse_loss: bool = False) -> Model:
+def convert(
+    model: Model,
+    *,
+    quantize_to: Any = None,
+    train_in: Any = None,
+    skip: str | Iterable[str] = (),
+    fuse_loss: bool = False,
+) -> Model:
     """Moves a model's linear layers, gated MLPs and experts onto gemmery's kernels, in place, and returns the model.
 
     Each layer stays the same object, with its parameters, ties and hooks. Subclasses of nn.Linear are left as they
@@ -33,19 +43,26 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
     None.
 
     `quantize_to` is "int8", "int4", "mxfp4", "nvfp4" or an fp8 format. The weights of the nn.Linear layers and the
-    experts are rounded to nearest, with no calibration, and frozen. In fp8, a linear layer's input is rounded too.
-    peft's adapters are left unquantised.
+    experts are rounded to nearest, with no calibration, and frozen. In fp8, a linear layer's input is rounded too,
+    unless it is a few tokens in 16 bits. peft's adapters are left unquantised.
+
+    `train_in="float8_e4m3fn"` keeps the parameters as they are, and runs each layer's forward product and both of its
+    gradient products in block-scaled fp8. The output head, routers and peft's adapters stay in their own types.
     """
+    if train_in is not None:
+        check_format(train_in, quantize_to)
     target = None if quantize_to is None else checked_format(quantize_to)
     skipped = _matching(model, [skip] if isinstance(skip, str) else list(skip))
     modules = [module for module in model.modules() if module not in skipped]
-    layers = [module for module in modules if type(module) in (nn.Linear, Linear) and not module.weight.is_complex()]
+    kinds = (nn.Linear, Linear, Fp8Linear) if target else (nn.Linear, Linear)
+    layers = [module for module in modules if type(module) in kinds and not module.weight.is_complex()]
     owner, head = language_model_of(model, () if target else layers) if fuse_loss else (None, "")
     for layer in layers:
         become(layer, Linear)
-    experts = [module for module in modules if type(module) is Experts]
-    if "transformers" in sys.modules:
-        experts += _convert_transformers_layers(modules)
+    convolutions, experts = _convert_transformers_layers(modules) if "transformers" in sys.modules else ([], [])
+    experts += [module for module in modules if type(module) is Experts]
+    if train_in is not None:
+        train_in_fp8(model, layers + convolutions, experts, _adapters(model))
     if target is not None:
         kept = _adapters(model)
         quantize_modules(model, [x for x in layers if x not in kept], [x for x in experts if x not in kept], target)
@@ -57,6 +74,8 @@ def convert(model: Model, *, quantize_to: Any = None, skip: str | Iterable[str] 
         become(owner.get_submodule(head), OutputHead)
         become(owner, subclass_with(with_fused_loss, type(owner)))
         owner._gemmery_head = head
+    for module in modules:
+        share_inputs(module)
     expect_layers(modules)
     for module in skipped:
         setattr(module, SKIPPED, True)
@@ -87,8 +106,8 @@ def _adapter_names(module: nn.Module) -> Iterable[str]:
     return getattr(module, "adapter_layer_names", ()) if hasattr(type(module), "adapter_layer_names") else ()
 
 
-def _convert_transformers_layers(modules: list[nn.Module]) -> list[nn.Module]:
-    """Gives the experts that are not yet quantised."""
+def _convert_transformers_layers(modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Gives the Conv1D layers, and the experts that are not yet quantised."""
     from gemmery.torch import transformers_layers as layers
 
     experts = []
@@ -100,4 +119,4 @@ def _convert_transformers_layers(modules: list[nn.Module]) -> list[nn.Module]:
 
             take_over(module)
             experts += [] if isinstance(module, Holder) else [module]
-    return experts
+    return [module for module in modules if type(module) is layers.Conv1D], experts

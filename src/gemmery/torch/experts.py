@@ -6,9 +6,9 @@ and the routing are saved. Higher derivatives and torch.func take the plain comp
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -136,3 +136,26 @@ def _experts(
 def gated_experts(gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, *parameters: Tensor) -> Any:
     """The parameters are gate_up and down, and then maybe the bias of each."""
     return (repeated if isinstance(gating, str) else directly)(_experts, gating, x, ids, weights, *parameters)
+
+
+def _ragged_layer(x: Tensor, weight: Any, ends: Tensor, bias: Tensor | None) -> Any:
+    return ragged_matmul(x, weight.mT, ends, c=bias)
+
+
+class Products(NamedTuple):
+    """How a module of experts multiplies. One that has its own holds them as `_gemmery_products`."""
+
+    gated: Callable[..., Any]
+    """Like `gated_experts`."""
+    layer: Callable[[Tensor, Any, Tensor, Tensor | None], Any]
+    """A linear layer for each group, from the rows, the weights, the ends and any bias, of (experts, 1, outputs)."""
+    rehearsed: Callable[..., Any]
+    """Like `gated`, on meta tensors."""
+
+
+AS_TYPED = Products(gated_experts, _ragged_layer, gated_experts)
+
+
+def products_of(module: Any) -> Products:
+    found: Products = module._gemmery_products if "_gemmery_products" in module.__dict__ else AS_TYPED
+    return found

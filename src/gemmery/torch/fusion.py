@@ -15,12 +15,13 @@ from torch import nn
 
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import name_of_function, name_of_module
+from gemmery.torch.fp8.dense import Fp8Linear
 from gemmery.torch.gated import fused_mlp
 from gemmery.torch.linear import Linear
 from gemmery.torch.quantized import QuantizedLinear
 from gemmery.torch.subclasses import Forward, subclass_with
 
-_LAYERS = Linear, QuantizedLinear
+_LAYERS = Linear, QuantizedLinear, Fp8Linear
 _HARMLESS = frozenset(("torch", "nn", "functional", "F", "chunk", "silu", "gelu", "relu", "sigmoid", "tanh"))
 
 
@@ -115,7 +116,5 @@ def fusion_of(module: nn.Module) -> tuple[type, Roles] | None:
         return None
     roles = _roles_of(module)
     if roles is None or len({getattr(module, name).weight.shape for name in roles.layers[:-1]}) > 1:
-        return None
-    if any(getattr(layer, "quantizes_input", False) for layer in layers):
         return None
     return subclass_with(_fused, own), roles

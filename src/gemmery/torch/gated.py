@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from gemmery.api.products import matmul
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.torch.activations import Activation, Gate, activation_function, checked_activation
-from gemmery.torch.experts import gated_experts
+from gemmery.torch.experts import products_of
+from gemmery.torch.fp8.dense import fp8_mlp
 from gemmery.torch.gating import gated_mlp
 from gemmery.torch.linear import Linear, bare_weights
 from gemmery.torch.quantized import quantized_mlp
@@ -29,7 +30,8 @@ def fused_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:
     """None if the layers must run one by one."""
     if weights := bare_weights(x, layers):
         return gated_mlp(activation, x, *weights)
-    return quantized_mlp(activation, x, layers)
+    found = quantized_mlp(activation, x, layers)
+    return fp8_mlp(activation, x, layers) if found is None else found
 
 
 class GatedMLP(nn.Module):  # type: ignore[misc]
@@ -118,4 +120,4 @@ class Experts(nn.Module):  # type: ignore[misc]
         gating = self.activation if self.gate is None else Gate(self.gate)
         if isinstance(self, QuantizedExperts):
             return self.gated(gating, self.gate is None, x, topk_ids, topk_weights, *self._biases())
-        return gated_experts(gating, x, topk_ids, topk_weights, *self._weights_and_biases())
+        return products_of(self).gated(gating, x, topk_ids, topk_weights, *self._weights_and_biases())

@@ -127,12 +127,15 @@ class Linear(nn.Linear):  # type: ignore[misc]
 _FORWARD = Linear.forward
 
 
-def are_bare(layers: Sequence[Any]) -> bool:
-    """Whether their weights say all that they do: none is quantised, wrapped by an adapter, or hooked."""
+def are_bare(layers: Sequence[Any], kind: Any = Linear, forward: Any = _FORWARD) -> bool:
+    """Whether their weights say all that they do: none is quantised, wrapped by an adapter, or hooked.
+
+    They must be of the class `kind`, whose `forward` must still be the given one.
+    """
     for layer in layers:
-        if type(layer) is not Linear or layer.bias is not None or layer.activation is not None:
+        if type(layer) is not kind or layer.bias is not None or layer.activation is not None:
             return False
-    return Linear.forward is _FORWARD and not may_be_hooked(layers)
+    return kind.forward is forward and not may_be_hooked(layers)
 
 
 def bare_weights(x: Any, layers: Sequence[Any]) -> list[Tensor]:

@@ -17,12 +17,15 @@ from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.internals import is_transformed, may_be_hooked
 from gemmery.interop.torch.replay import directly, repeated
 from gemmery.interop.torch.tensors import PLAIN
-from gemmery.torch.activations import Activation
+from gemmery.problem.operands import Scaled
+from gemmery.problem.problem import SCALE_BLOCK
+from gemmery.torch import sharing
+from gemmery.torch.activations import Activation, gate_function
 from gemmery.torch.dequantized import dequantized
 from gemmery.torch.foresight import Layer, look_ahead
 from gemmery.torch.gating import hidden_of
-from gemmery.torch.holder import Holder, another_format, in_16_bits, read_like
-from gemmery.torch.linear import Linear, affine, can_multiply
+from gemmery.torch.holder import HALVES, Holder, another_format, in_16_bits, read_like
+from gemmery.torch.linear import Linear, affine, as_rows, can_multiply
 from gemmery.torch.packed import PER_ROW, SCALE, VALUES, Packed, Storage, halves, operands, quantized, with_one_order
 from gemmery.torch.saved_tensors import NAMES, Saved, written
 
@@ -41,15 +44,34 @@ def _linear(setting: Setting, x: Any, *tensors: Tensor) -> Any:
     return _product(setting, x, *tensors)
 
 
+def _is_rounded(x: Tensor, *others: Tensor) -> bool:
+    """Whether a layer that may round its input to fp8 does. That has no derivative, and few tokens do not repay it.
+
+    A wider input takes a launch to be rounded either way.
+    """
+    if needs_gradient([x, *others]) or is_transformed([x, *others]):
+        return False
+    return autocast_type(x) not in HALVES or bool(x.numel() > sharing.FEW_TOKENS * x.shape[-1])
+
+
+def _rounded(format: str, x: Tensor) -> list[Tensor]:
+    rows = quantize(as_rows(x), format, block=PER_ROW)
+    return [rows.values, rows.scale]
+
+
 def _product(setting: Setting, x: Tensor, *tensors: Tensor) -> Any:
     storages, activation, quantizes_input, _ = setting
+    if quantizes_input and _is_rounded(x, *tensors):
+        return _rounded_product(setting, x, *_rounded(storages[0].format, x), *tensors)
     weight, *biases = operands(storages, tensors)
-    bias, given = biases[0] if biases else None, [x, *biases]
-    # Rounding the input has no derivative, so a call that needs one leaves it in 16 bits.
-    if quantizes_input and not (needs_gradient(given) or is_transformed(given)):
-        rows = quantize(x.reshape(-1, storages[0].columns), storages[0].format, block=PER_ROW)
-        return affine(rows, weight, bias, activation, autocast_type(x)).reshape(*x.shape[:-1], storages[0].rows)
-    return affine(in_16_bits(x), weight, bias, activation, autocast_type(x))
+    return affine(in_16_bits(x), weight, biases[0] if biases else None, activation, autocast_type(x))
+
+
+def _rounded_product(setting: Setting, x: Tensor, values: Tensor, scale: Tensor, *tensors: Tensor) -> Any:
+    storages, activation, _, _ = setting
+    weight, *biases = operands(storages, tensors)
+    y = affine(Scaled(values, scale), weight, biases[0] if biases else None, activation, autocast_type(x))
+    return y.reshape(*x.shape[:-1], storages[0].rows)
 
 
 class QuantizedLinear(Holder, Linear):
@@ -60,7 +82,7 @@ class QuantizedLinear(Holder, Linear):
     """
 
     quantizes_input = False
-    """Whether each row of the input is rounded to the weight's fp8 format on the way in."""
+    """Whether each row of the input may be rounded to the weight's fp8 format on the way in."""
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise ConfigError("a QuantizedLinear is made from an nn.Linear, by convert(layer, quantize_to=...)")
@@ -69,7 +91,13 @@ class QuantizedLinear(Holder, Linear):
         activation, bias, arrays = self.activation, self.bias, self.arrays()
         run = repeated if activation is None or type(activation) is str else directly
         setting = self.storages, activation, self.quantizes_input, self.dense_type
-        return run(_linear, setting, input, *arrays) if bias is None else run(_linear, setting, input, *arrays, bias)
+        if bias is not None:
+            arrays.append(bias)
+        if self.quantizes_input and sharing.is_shared(input) and _is_rounded(input, *arrays):
+            look_ahead(input)
+            copy = sharing.copy_of(input, _rounded, self.storages[0].format)
+            return run(_rounded_product, setting, input, *copy, *arrays)
+        return run(_linear, setting, input, *arrays)
 
     def described(self) -> Layer | None:
         setting = self.storages, self.activation, self.quantizes_input, self.dense_type
@@ -133,11 +161,20 @@ def _of_earlier_file(state: dict[str, Tensor], prefix: str, own: str) -> dict[st
     return found
 
 
-def _mlp(setting: tuple[tuple[Storage, ...], Activation, bool], x: Tensor, *tensors: Tensor) -> Any:
+def _mlp(setting: tuple[tuple[Storage, ...], Activation, bool, bool], x: Tensor, *tensors: Tensor) -> Any:
     look_ahead(x)
-    storages, activation, shares_order = setting
+    storages, activation, shares_order, quantizes_input = setting
     *first, down = operands(storages, tensors)
     pair = halves(first[0]) if len(first) == 1 else with_one_order(*first) if shares_order else first
+    if quantizes_input and _is_rounded(x):
+
+        def epilogue(g: Any, u: Any) -> Any:
+            return gate_function(activation)(g, u)
+
+        rows = Scaled(*_rounded(storages[0].format, x))
+        hidden = matmul(rows, (pair[0].mT, pair[1].mT), epilogue=epilogue, out_dtype=torch.float32)
+        hidden = quantize(hidden, storages[-1].format, block=(1, SCALE_BLOCK))
+        return matmul(hidden, down.mT, out_dtype=autocast_type(x)).reshape(*x.shape[:-1], storages[-1].rows)
     return matmul(hidden_of(activation, in_16_bits(x), pair), down.mT, out_dtype=autocast_type(x))
 
 
@@ -146,7 +183,7 @@ def described_mlp(activation: Activation, layers: Sequence[Any]) -> Layer | None
     storages: tuple[Storage, ...] = ()
     arrays = []
     for layer in layers:
-        if type(layer) is not QuantizedLinear or layer.quantizes_input:
+        if type(layer) is not QuantizedLinear or layer.quantizes_input != layers[0].quantizes_input:
             return None
         if layer._parameters["bias"] is not None or layer.activation is not None:
             return None
@@ -156,7 +193,8 @@ def described_mlp(activation: Activation, layers: Sequence[Any]) -> Layer | None
     pairs = storages[0].has_halves if len(layers) == 2 else storages[0] == storages[1] and gate.orders == up.orders
     if not pairs or QuantizedLinear.forward is not _FORWARD or may_be_hooked(layers):
         return None
-    return Layer(_mlp, (storages, activation, storages[0].ordered), gate.in_features, arrays, gate.dense_type)
+    setting = storages, activation, storages[0].ordered, gate.quantizes_input
+    return Layer(_mlp, setting, gate.in_features, arrays, gate.dense_type)
 
 
 def quantized_mlp(activation: Activation, x: Any, layers: Sequence[Any]) -> Any:

@@ -10,11 +10,10 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from gemmery import ops
-from gemmery.api.products import ragged_matmul
 from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.internals import may_be_hooked
 from gemmery.torch.activations import Gate, name_of_module
-from gemmery.torch.experts import gated_experts, sorted_pairs, spread
+from gemmery.torch.experts import AS_TYPED, products_of, sorted_pairs, spread
 from gemmery.torch.foresight import Layer
 from gemmery.torch.holder import in_16_bits
 from gemmery.torch.linear import can_multiply
@@ -41,6 +40,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         return moe.batched_mm_experts_forward(module, hidden_states, *routing)
     biases = [getattr(module, f"{each}_bias") for each in (name, "down_proj")] if module.has_bias else []
     normalises = getattr(module, "has_post_expert_norm", False)
+    products = AS_TYPED if is_quantized else products_of(module)
     if is_quantized:
         if not normalises and (gating := _fusable_activation(module) or _gate_of_gpt_oss(module)):
             return module.gated(gating, True, hidden_states, *routing, *biases).to(hidden_states.dtype)
@@ -49,16 +49,16 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
         up, down = (first.mT, module.down_proj.mT) if module.is_transposed else (first, module.down_proj)
         x, ups = hidden_states.to(autocast_type(up)), [up]
         if not (biases or normalises) and (activation := _fusable_activation(module)):
-            return gated_experts(activation, x, *routing, up, down).to(hidden_states.dtype)
+            return products.gated(activation, x, *routing, up, down).to(hidden_states.dtype)
 
     up_bias, down_bias = [each[:, None] for each in biases] or (None, None)
     order, places, ends = sorted_pairs(top_k_index, down.shape[0])
     rows = spread(x, order, top_k_index.shape[-1])
     of_ups = [up_bias] * len(ups) if up_bias is None or len(ups) == 1 else module.layout.split(up_bias, 2)
-    parts = [ragged_matmul(rows, each.mT, ends, c=bias) for each, bias in zip(ups, of_ups, strict=True)]
+    parts = [products.layer(rows, each, ends, bias) for each, bias in zip(ups, of_ups, strict=True)]
     both = parts[0] if len(parts) == 1 else module.layout.joined(parts, 1)
     hidden = (module._apply_gate if module.has_gate else module.act_fn)(both)
-    rows = ragged_matmul(hidden.to(x.dtype), down.mT, ends, c=down_bias)
+    rows = products.layer(hidden.to(x.dtype), down, ends, down_bias)
     if normalises:
         rows = module._apply_post_expert_norm(rows, top_k_index.reshape(-1)[order].clamp(max=down.shape[0] - 1))
     return (rows[places] * top_k_weights[..., None]).sum(dim=1).to(hidden_states.dtype)
@@ -90,7 +90,7 @@ def described(module: Any) -> Layer | None:
         setting = quantized_experts, module.setting(activation), choices
         return Layer(_rehearsed, setting, module.layout.width, module.arrays(), module.dense_type)
     weights = [module.gate_up_proj, module.down_proj]
-    return Layer(_rehearsed, (gated_experts, activation, choices), module.down_proj.shape[1], weights)
+    return Layer(_rehearsed, (products_of(module).rehearsed, activation, choices), module.down_proj.shape[1], weights)
 
 
 def _rehearsed(setting: tuple[Any, Any, int], x: Tensor, *weights: Tensor) -> Any:

@@ -10,6 +10,7 @@ from transformers import activations, pytorch_utils
 
 from gemmery.interop.torch.replay import repeated
 from gemmery.torch.activations import MODULES
+from gemmery.torch.fp8.dense import fp8_linear
 from gemmery.torch.linear import linear
 
 IMPLEMENTATION = "gemmery"
@@ -31,6 +32,15 @@ class Conv1D(pytorch_utils.Conv1D):  # type: ignore[misc]
 
     def forward(self, x: Tensor) -> Any:
         return repeated(_conv1d, None, x, self.weight, self.bias)
+
+
+def _fp8_conv1d(_: None, x: Tensor, weight: Tensor, bias: Tensor) -> Any:
+    return fp8_linear(None, x, weight.mT, bias)
+
+
+class Fp8Conv1D(Conv1D):
+    def forward(self, x: Tensor) -> Any:
+        return repeated(_fp8_conv1d, None, x, self.weight, self.bias)
 
 
 def is_stock_conv1d(module: nn.Module) -> bool:

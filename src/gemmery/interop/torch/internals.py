@@ -92,9 +92,19 @@ def is_transformed(tensors: Sequence[Any]) -> bool:
 
 def is_unwatched(tensors: Sequence[Any]) -> bool:
     """Whether these are dense tensors with values, on which a kernel may run without PyTorch seeing it."""
-    if is_traced() or is_transformed(tensors):
+    return not is_traced() and are_dense(tensors)
+
+
+def are_dense(tensors: Sequence[Any]) -> bool:
+    """Whether they have values in strided memory, and no transform has a say in what is done to them."""
+    if is_transformed(tensors):
         return False
-    return all(each.layout == torch.strided and not (each.is_meta or each.is_nested) for each in tensors)
+    return all([each.layout == torch.strided and not (each.is_meta or each.is_nested) for each in tensors])
+
+
+def version_of(tensor: Any) -> int | None:
+    """It counts the writes that PyTorch sees. An inference tensor has none."""
+    return None if tensor.is_inference() else getattr(tensor, "_version", None)
 
 
 def never_compiled(function: Function) -> Function:

@@ -77,7 +77,9 @@ def map_quantize(
     program, _ = trace(function, "the gate", [None] * (len(matrices) + len(columns)), numbers)
     types = [dtype for way, _ in targets for dtype in (torch.float8_e4m3fn, torch.float32)[way == SUMS :]]
     setting = MAP_QUANTIZE, tuple([role for role, _ in given]), tuple(targets)
-    signature = Signature(ROUTINE, (), program, len(given), numbers=len(numbers), out_dtypes=tuple(types), block=setting)
+    signature = Signature(
+        ROUTINE, (), program, len(given), numbers=len(numbers), out_dtypes=tuple(types), block=setting
+    )
     return run_as_typed(Call(signature, None, [each for _, each in given], None, numbers, 1, True))
 
 

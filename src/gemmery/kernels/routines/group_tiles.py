@@ -1,7 +1,7 @@
 """Lays groups of rows out in whole tiles: see group_tiles.cuh.
 
 From packed ends that are in order, and any array with an entry for each row, to each tile's span and to the ends that
-the groups have once they are padded. A span is the first row, the count of rows, how many of them lie in a group, and 0.
+the groups have once they are padded. A span is the first row, the count of rows, how many lie in a group, and 0.
 """
 
 from functools import cache

@@ -1,4 +1,4 @@
-"""Quantises the results of an element-wise program to e4m3: see map_quantize.cuh, and problem/mapping.py for its arrays."""
+"""Quantises the results of an element-wise program to e4m3: see map_quantize.cuh and problem/mapping.py."""
 
 from __future__ import annotations
 

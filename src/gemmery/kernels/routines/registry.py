@@ -19,6 +19,6 @@ _MODULES = {
 def forms_of(name: str) -> Any:
     """A module with `emit(launches, routine)` and `on_host(*inputs, *outputs)`, which is loaded at its first use.
 
-    One that runs a program has `types_of(routine)` too, and `on_host` first takes the routine and the program's evaluator.
+    One that runs a program has `types_of(routine)` too, and `on_host` first takes the routine and an evaluator.
     """
     return import_module(f"{__package__}.{_MODULES[name]}")
