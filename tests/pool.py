@@ -158,6 +158,10 @@ def heavy_epilogue(s, g, u, share):
     return s * share * u * gm.ops.sigmoid(g), s * share * gm.ops.silu(g), hidden * share, gm.reduce.sum(s * hidden)
 
 
+def quantized_gate(g, u):
+    return gm.quantize(gm.ops.silu(g) * u, block=(1, 128))
+
+
 def other_calls(dtype, mainloop):
     """By name, a product with its arguments, for the parts that a plain dense product does not use."""
     x, w, experts = _untouched(dtype, 4096, 1024), _untouched(dtype, 2048, 1024).T, _untouched(dtype, 8, 2048, 1024).mT
@@ -178,11 +182,15 @@ def other_calls(dtype, mainloop):
         "column sums": (gm.ragged_matmul, (x, experts, ends), {"epilogue": lambda s: (s, gm.reduce.sum(s, -2))}),
         "gathered rows": (gm.ragged_matmul, (gm.Gathered(x, tokens), experts, ends), {}),
         "gathered K": (gm.ragged_matmul, (gm.Gathered(x, tokens).T, residual, ends), {}),
+        "quantised": (gm.matmul, (x, (w, w)), {"epilogue": quantized_gate}),
+        "fixed scale": (gm.matmul, (x, w), {"epilogue": lambda s: gm.quantize(s, scale=0.5)}),
         "mapped": (gm.matmul, (gm.Mapped(x, gm.ops.relu), w), {}),
     }
     if mainloop == "wgmma":
         heavy = {"epilogue": heavy_epilogue, "args": (residual, residual, _untouched("f32", 4096, 1))}
         calls["boxed arguments"] = gm.ragged_matmul, (gm.Gathered(x, tokens), experts, ends), heavy
+        saving = {"epilogue": lambda g, u: (quantized_gate(g, u), g, u)}
+        calls["quantised experts"] = gm.ragged_matmul, (gm.Gathered(x, tokens), (experts, experts), ends), saving
     if mainloop != "simt":
         eight, weights, f32 = (
             _untouched("e4m3", 4096, 1024),

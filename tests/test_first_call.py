@@ -106,6 +106,7 @@ print(*sys.modules)
         *("interop.gradients", "expr.derivative", "runtime.numpy", "runtime.cuda.pool", "runtime.emulator"),
         *("kernels.mainloops.multistage", "kernels.mainloops.mixed.spec", "kernels.routines"),
         *("kernels.schedulers.grouped", "kernels.epilogue.fold_sink", "problem.products.ragged"),
+        *("kernels.epilogue.quantize_sink", "problem.quantized", "runtime.scaled_results"),
     )
     assert not {f"gemmery.{name}" for name in rare} & set(printed_by(program, "cpu"))
 
@@ -121,6 +122,7 @@ def test_every_public_name_is_listed_before_its_first_use():
     [
         "gm.matmul(a, a, epilogue=lambda s: gm.reduce.sum(s))",
         "gm.matmul(gm.quantize(a.detach()), gm.quantize(a.detach()), out_dtype=a.dtype)",
+        "gm.matmul(a.detach(), a.detach(), epilogue=lambda s: gm.quantize(s, block=(1, 128))).scale",
         "gm.ragged_matmul(a, a[None], torch.tensor([8]))",
         "gm.partitioned_matmul(a, a, 2)",
     ],

@@ -9,6 +9,7 @@ from typing import Any
 
 from gemmery.errors import ConfigError
 from gemmery.expr.functions import function_of, is_traced
+from gemmery.expr.recording import TracedScaled
 from gemmery.expr.reductions import AXES, KEYS
 
 __all__ = ["argmax", "argmin", "logsumexp", "max", "min", "sum"]
@@ -55,6 +56,8 @@ def _reduced(kind: str, x: Any, axis: Any) -> Any:
             f"gm.reduce.{kind} cannot take axis={axis!r}: write axis=-1 for one value for each row, "
             f"axis=-2 for one for each column{both}"
         )
+    if type(x) is TracedScaled:
+        x.refuse()
     if not is_traced(x):
         raise ConfigError(
             f"gm.reduce.{kind} takes a value of an epilogue, as in epilogue=lambda s: gm.reduce.{kind}(s, axis=-1): "

@@ -11,6 +11,7 @@ from gemmery.api.products import binder_of, call_of
 from gemmery.errors import ConfigError, DeviceError, DTypeError, ShapeError
 from gemmery.expr.derivative import as_function
 from gemmery.expr.program import INPUT, INTEGER, NUMBER, OPS, Program
+from gemmery.expr.recording import TracedScaled
 from gemmery.expr.trace import trace
 from gemmery.interop import describe, framework_of, library_of, shaped
 from gemmery.kernels.config import Config
@@ -23,6 +24,7 @@ from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import Memo
 from gemmery.runtime.pipeline import look_up, prepare
 from gemmery.runtime.request import Request, validate
+from gemmery.runtime.scaled_results import by_result
 
 _FIXED = frozenset(("out_dtype", "epilogue", "precision", "batch_invariant", "symmetric", "config", "multiple"))
 _DEFAULTED = ("alpha", "beta")
@@ -43,6 +45,8 @@ class Plan:
         self._keywords = {name: value for name, value in keywords.items() if name in _FIXED or name in _DEFAULTED}
         if call.outs is not None:
             out_dtypes = tuple(view.dtype.name for view in validate(describe(call, "a plan")).members[0].outs)
+            if call.signature.epilogue:
+                out_dtypes = tuple(by_result(call.signature.epilogue, out_dtypes))
             self._keywords["out_dtype"] = out_dtypes if call.several else out_dtypes[0]
             call = call_of("plan", product, operands, keywords | self._keywords)
         self._adopt(look_up(library_of(call.inputs + (call.outs or []), "a plan"), call, Memo())[0])
@@ -176,7 +180,8 @@ class _Recorded(NamedTuple):
 
     def __call__(self, *values: Any) -> Any:
         results = as_function(self.program, self.numbers)(*values)
-        return (results,) if self.several and len(self.program.results) == 1 else results
+        outputs = results if len(self.program.results) > 1 else (results,)
+        return outputs if self.several else TracedScaled(outputs) if len(outputs) > 1 else results
 
 
 class _Pickled(NamedTuple):

@@ -120,6 +120,8 @@ def _with_rows(example: Job, m: int, square: bool) -> Job:
         if at is not None and len((view := views[at]).shape) >= -axis and view.shape[axis] > 1:
             extent = m if view.shape[axis] == a.shape[-2] else ceil_div(m, SCALE_BLOCK)
             views[at] = _resized(view, axis % len(view.shape), extent)
+    if signature.quantizes:  # Their shapes have rules of their own.
+        del views[places.inputs :]
     own_transpose = square and example.own_transpose
     return Job(signature, [build_member(signature, tuple(views), own_transpose)], own_transpose)
 

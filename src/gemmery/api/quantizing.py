@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal, overload
 
-from gemmery.errors import ConfigError, ShapeError
-from gemmery.expr.recording import NUMBER_TYPES
+from gemmery.errors import ConfigError, DTypeError, ShapeError
+from gemmery.expr.functions import function_of, is_traced
+from gemmery.expr.recording import NUMBER_TYPES, TracedScaled
+from gemmery.expr.reductions import QUANTIZED_BLOCKS, QUANTIZED_TYPES, QUANTIZING_KEYS, SCALES, Quantized
 from gemmery.interop import execute, is_column_major
 from gemmery.problem.coding import INT4, MXFP4, NVFP4
 from gemmery.problem.dtypes import F32, F64, HALVES, I8, dtype_of
@@ -16,6 +18,7 @@ from gemmery.runtime.call import Call
 
 LOW_BIT_FORMATS = INT4, MXFP4, NVFP4
 Block = tuple[int | None, int | None]
+_FUNCTIONS, _scales_of = {own: function_of(key) for own, key in QUANTIZING_KEYS.items()}, function_of(SCALES)
 
 
 @overload
@@ -42,10 +45,15 @@ def quantize(
     `with_transpose=True` gives a pair. The second is x.mT, row-major, with the same `block` applied to it, or with a
     fixed scale transposed.
 
+    An epilogue may return the quantisation of a traced value, with the bits that its f32 result would get. The block
+    is then (1, 128), (128, 1) or (128, 128), or the scale is a number or one of the epilogue's args.
+
     That gives a Scaled. "int4", "mxfp4" and "nvfp4" give a LowBit, from a weight of (..., N, K), by rounding to
     nearest with no calibration. The block of int4 is (1, 128), (1, another multiple of 32), or (1, None). The others'
     are fixed. A block that holds NaN or infinity gets a NaN scale.
     """
+    if type(x) is TracedScaled:
+        x.refuse()
     if block is not None and scale is not None:
         raise ConfigError("give block= or scale=, not both: a fixed scale's shape sets its grain")
     if block is not None and not (isinstance(block, (tuple, list)) and len(block) == 2):
@@ -53,6 +61,10 @@ def quantize(
     if isinstance(dtype, str) and (format := dtype.strip().lower()) in LOW_BIT_FORMATS:
         from gemmery.lowbit import encoding
 
+        if is_traced(x):
+            raise DTypeError(
+                f"an epilogue quantises to {', '.join(QUANTIZED_TYPES)}, not {format}: that is for weights"
+            )
         if scale is not None:
             raise ConfigError(f"{format} finds its own scales: leave scale= out, or read given ones with gm.formats")
         if with_transpose:
@@ -62,6 +74,11 @@ def quantize(
     if is_number and not 2.0**-149 <= abs(scale) < 2.0**128:
         raise ConfigError(f"scale must be finite and not 0 in float32, not {scale}")
     dtype = dtype_of(dtype, "quantize's dtype", TARGET_TYPES, LOW_BIT_FORMATS).name
+    if is_traced(x):
+        own = _in_epilogue(x, dtype, block, float(scale) if is_number else scale, False)
+        return (
+            (own, _in_epilogue(x, dtype, block, float(scale) if is_number else scale, True)) if with_transpose else own
+        )
     inputs = [x] if scale is None or is_number else [x, scale]
     if is_column_major(x):
         transposed = Scaled(x, scale).mT
@@ -80,6 +97,18 @@ def quantize(
     if not with_transpose:
         return own
     return own, Scaled(found[len(of_a_copy)][..., : x.shape[-2]], found[3] if len(of_a_copy) > 1 else own.mT.scale)
+
+
+def _in_epilogue(x: Any, dtype: str, block: Block | None, scale: Any, transposed: bool) -> Any:
+    """The product turns it into a Scaled."""
+    sides = next((each for each in QUANTIZED_BLOCKS if block is not None and tuple(block) == each), None)
+    if sides is None and scale is None:
+        raise ShapeError(
+            f"an epilogue quantises with block=(1, 128), (128, 1) or (128, 128), or a fixed scale=, not block={block}: "
+            "for other grains, return the value and quantise the result"
+        )
+    values = _FUNCTIONS[dtype, sides, transposed](*([x] if sides else [x, scale]))
+    return TracedScaled([values, _scales_of(values)] if Quantized(dtype, sides, transposed).has_scales else [values])
 
 
 def dequantize(x: LowBit | Scaled, dtype: Any = "float32") -> Any:

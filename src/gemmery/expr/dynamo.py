@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from gemmery.errors import ConfigError
 from gemmery.expr import operators
 from gemmery.expr.program import OPS
-from gemmery.expr.recording import Recording
+from gemmery.expr.recording import Recording, TracedScaled
 
 
 def _by_method(table: dict[str, str]) -> dict[str, str]:
@@ -134,9 +134,9 @@ class TensorRecording(Recording):
 
     def run(self, function: Callable[..., Any], values: Sequence[Any]) -> Any:
         result = function(*values)
-        if not (
-            self.saw_escape or any([_has_escaped(each) for each in (result if type(result) is tuple else [result])])
-        ):
+        results = result if type(result) is tuple else [result]
+        outputs = [each.outputs[0] if type(each) is TracedScaled else each for each in results]
+        if not (self.saw_escape or any([_has_escaped(each) for each in outputs])):
             return result
         self.under_mode = True
         values = [self.stand_in(value.step) for value in values]

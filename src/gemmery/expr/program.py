@@ -30,6 +30,10 @@ class Op:
     """The expression for int64 operands, if it has an exact one. Other ops take them as doubles."""
     logical: bool = False
     """Whether the result is 1 or 0."""
+    headers: tuple[str, ...] = ()
+    """Those that its expression needs."""
+    stored_as: str = "{}"
+    """The C++ type of an output that holds its result, from that output's own."""
 
 
 OPS: dict[str, Op] = {}

@@ -46,6 +46,8 @@ class Recording(Recorder):
             return self.apply(operators.JOIN, [self.new_number(INTEGER, part) for part in divmod(whole, 2**32)])
         if isinstance(value, NUMBER_TYPES):
             return self.new_number(NUMBER, value)
+        if type(value) is TracedScaled:
+            value.refuse()
         if hasattr(value, "shape"):
             raise ConfigError("the function captures an array: give it a parameter, and pass the array in args=")
         raise ConfigError(f"an element-wise function works on its parameters and on numbers, not on {value!r}")
@@ -109,3 +111,21 @@ class Traced:
 
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a traced value is not an array")
+
+
+class TracedScaled:
+    """What gm.quantize makes of a traced value. It can only be returned."""
+
+    def __init__(self, outputs: Sequence[Any]) -> None:
+        """The traced values, and any scales that are written."""
+        self.outputs = outputs
+
+    def refuse(self, *_: object) -> NoReturn:
+        raise ConfigError(
+            "a quantised value can only be returned from an epilogue, alone or in a flat tuple, since its scale is "
+            "known only once its block is done: compute first and quantise last, or use the result in a second call"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
+    __floordiv__ = __mod__ = __pow__ = __neg__ = __abs__ = __lt__ = __gt__ = __le__ = __ge__ = __bool__ = refuse
+    values = scale = T = mT = property(refuse)  # noqa: N815

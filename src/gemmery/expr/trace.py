@@ -13,7 +13,7 @@ from typing import Any
 
 from gemmery.errors import ConfigError, GemmError
 from gemmery.expr.program import INPUT, Program
-from gemmery.expr.recording import Recording
+from gemmery.expr.recording import Recording, TracedScaled
 
 _is_dynamo_compiling: Any = None
 
@@ -64,9 +64,13 @@ def trace(
     several = isinstance(result, tuple)
     if result is None or (several and not result):
         raise ConfigError(f"{role} returns nothing: return the result, or a tuple of results")
-    return recording.program(
-        [recording.step_of(each) for each in result] if several else [recording.step_of(result)]
-    ), several
+    steps = []
+    for each in result if several else (result,):
+        if type(each) is TracedScaled:
+            steps += [recording.step_of(output) for output in each.outputs]
+        else:
+            steps.append(recording.step_of(each))
+    return recording.program(steps), several
 
 
 def _explained(error: Exception, function: Callable[..., Any], role: str, values: list[Any]) -> ConfigError:

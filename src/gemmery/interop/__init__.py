@@ -51,10 +51,16 @@ def execute(call: Call) -> Any:
 
         return shaped(call, dispatch.run(call))
     outs = (_by_type.get(type(first)) or framework_of(first)).run(call)
-    return shaped(call, outs) if call.several or call.signature.product == GROUPED else outs[0]
+    is_bare = not call.several and call.signature.epilogue is None and call.signature.product != GROUPED
+    return outs[0] if is_bare else shaped(call, outs)
 
 
 def shaped(call: Call, outs: list[Any]) -> Any:
+    if call.signature.quantizes:
+        from gemmery.runtime.scaled_results import results_of
+
+        members = [results_of(call, index, outs[index :: call.members]) for index in range(call.members)]
+        outs = [results[index] for index in range(len(members[0])) for results in members]
     if call.signature.product != GROUPED:
         return tuple(outs) if call.several else outs[0]
     return [tuple(outs[index :: call.members]) for index in range(call.members)] if call.several else outs

@@ -65,6 +65,8 @@ def _differentiated(call: Call, tape: Tape) -> Differentiated:
         is_refused = signature.product == QUANTIZE or any(operand.is_scaled for operand in signature.operands)
     if is_refused:
         raise ConfigError("quantised operands have no gradient: detach them, or stop gradients around the call")
+    if signature.quantizes:
+        raise ConfigError("a quantised result has no gradient: detach the inputs, or stop gradients around the call")
     a, b = (call.inputs[index * call.members].dtype for index in (0, 0 if is_frozen else 1))
     types = [
         dtype_of(given, "a type") for given in (a, b, *(a if each is None else each for each in signature.out_dtypes))

@@ -15,7 +15,7 @@ Axis = int | str | None
 def is_stackable(signature: Signature) -> bool:
     """Whether its arrays may be stacked along a new batch axis."""
     has_side_arrays = any(each.scale_array or each.gathered or each.coded for each in signature.operands)
-    return signature.product == MATMUL and not has_side_arrays
+    return signature.product == MATMUL and not (has_side_arrays or signature.quantizes)
 
 
 def is_shardable(signature: Signature) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gemmery.expr.program import INPUT, OPS, Program
+from gemmery.kernels.source import include
 from gemmery.problem.dtypes import I64
 from gemmery.problem.epilogue_types import EpilogueTypes
 
@@ -12,6 +13,7 @@ class Functions:
 
     def __init__(self) -> None:
         self._ops: dict[tuple[int, str], str] = {}
+        self._headers: set[str] = set()
 
     def body(self, program: Program, types: EpilogueTypes, input_format: str) -> tuple[str, str]:
         """The statements, and the list of results."""
@@ -21,6 +23,7 @@ class Functions:
                 names.append((input_format if what == INPUT else "numbers[{}]").format(operands[0]))
                 continue
             op = OPS[what]
+            self._headers.update(op.headers)
             name = self._ops.setdefault(
                 (op.arity, op.integer if taken is I64 and op.integer else op.cuda), f"op_{len(self._ops)}"
             )
@@ -30,7 +33,7 @@ class Functions:
         return statements, ", ".join(f"{types.results.cuda}({names[result]})" for result in program.results)
 
     def ops(self) -> str:
-        return "".join(
+        return "".join(map(include, sorted(self._headers))) + "".join(
             f"template <class T> DEVICE T {name}({', '.join(f'T {x}' for x in 'xyzw'[:arity])}) {{ return {text}; }}\n"
             for (arity, text), name in self._ops.items()
         )

@@ -91,8 +91,13 @@ template <class To, class From> DEVICE To convert(From value) {
   }
 }
 
+// Whether a type has a `round_all` of its own.
+template <class T> constexpr bool ROUNDS_ITSELF = false;
+
 template <class To, class From, int N> DEVICE Vector<To, N> convert_all(const Vector<From, N>& values) {
-  if constexpr (SAME<From, float> && sizeof(To) == 2 && N % 2 == 0) {
+  if constexpr (ROUNDS_ITSELF<To>) {
+    return To::round_all(values);
+  } else if constexpr (SAME<From, float> && sizeof(To) == 2 && N % 2 == 0) {
     Vector<u32, N / 2> pairs;
 #pragma unroll
     for (int i = 0; i < N; i += 2)

@@ -371,6 +371,13 @@ DEVICE u32 mask_or(u32 value, u32 mask, u32 others) {
 // Two bytes, each in a half of its own.
 DEVICE u32 spread_bytes(u16 pair) { return __byte_perm(pair, 0, 0x4140); }
 DEVICE u16 low_bytes(u32 low, u32 high) { return __byte_perm(low, high, 0x40); }
+// The lower halves of both, or the upper ones.
+DEVICE u32 pick_halves(u32 low, u32 high, int half) { return __byte_perm(low, high, half ? 0x7632 : 0x5410); }
+// Unlike fmaxf, it keeps NaN. It needs sm_80.
+DEVICE float max_or_nan(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
 // The larger in each half, as unsigned integers.
 DEVICE u32 max_pair(u32 a, u32 b) { return __vmaxu2(a, b); }
 

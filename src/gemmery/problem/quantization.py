@@ -22,7 +22,7 @@ class Quantization(NamedTuple):
     source: View
     values: View
     given_scale: View | None
-    """A fixed scale, with an entry for each block. None if there is none, or it is the call's first number."""
+    """A fixed scale, with an entry for each block. None if there is none, or it is a number."""
     new_scale: View | None
     """The scales that are written. int8 has no NaN, so it gets them even from a fixed scale, to hold one."""
     block: tuple[int, int]
@@ -32,6 +32,8 @@ class Quantization(NamedTuple):
     given: bool
     padded: bool = False
     """Whether the values' columns run along memory, and may be written up to a multiple of 16 bytes."""
+    number: tuple[int, int] = 0, 1
+    """Which of the call's numbers a given scale is, unless it is an array, and how many the call has."""
     second: Quantization | None = None
     """Of the same source, for the transposed copy."""
 
@@ -63,6 +65,29 @@ def scale_shape(
     )
 
 
+def copy_shapes(
+    x: Sequence[Any], block: Sequence[Any] | None, given: Sequence[Any], transposed: bool, maximum: Callable[..., Any]
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """Of the values and the scales. A transposed copy's rows are padded, so that TMA can load them."""
+    if not transposed:
+        return tuple(x), scale_shape(x, block, given, maximum)
+    (*batch, rows, columns), turned = x, (*given[:-2], given[-1], given[-2]) if len(given) > 1 else given
+    return (*batch, columns, round_up(rows, WIDEST_ACCESS)), scale_shape(
+        (*batch, columns, rows), block, turned, maximum
+    )
+
+
+def checked_scale(scale: View, x: tuple[int, ...]) -> View:
+    scale = scale.squeezed_if_single(len(x))
+    dtype_of(scale.dtype, "scale", (dtypes.F32, *dtypes.HALVES))
+    if scale.shape and len(scale.shape) != len(x):
+        raise ShapeError(
+            f"scale has shape {scale.shape}, which is ambiguous for x of shape {x}: "
+            "give a scalar, or as many axes as x has"
+        )
+    return scale
+
+
 def copies_of(signature: Signature) -> int:
     """2 if the transposed copy is written too. Each copy's outputs are its values, and then any scales."""
     return signature.out_dtypes.count(signature.out_dtypes[0])
@@ -71,16 +96,7 @@ def copies_of(signature: Signature) -> int:
 def result_shapes(
     signature: Signature, x: Sequence[Any], given: Sequence[Any], maximum: Callable[[Any, Any], Any] = max
 ) -> list[tuple[Any, ...]]:
-    """The transposed copy's rows are padded, so that TMA can load them."""
-    *batch, rows, columns = x
-    turned = (*given[:-2], given[-1], given[-2]) if len(given) > 1 else given
-    copies = [
-        (tuple(x), scale_shape(x, signature.block, given, maximum)),
-        (
-            (*batch, columns, round_up(rows, WIDEST_ACCESS)),
-            scale_shape((*batch, columns, rows), signature.block, turned, maximum),
-        ),
-    ][: copies_of(signature)]
+    copies = [copy_shapes(x, signature.block, given, bool(i), maximum) for i in range(copies_of(signature))]
     return [shape for copy in copies for shape in copy[: len(signature.out_dtypes) // len(copies)]]
 
 
@@ -94,14 +110,7 @@ def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quan
         )
     inputs = views[: 1 + operand.scale_array]
     dtype_of(signature.out_dtypes[0], "quantize's dtype", TARGET_TYPES)
-    scale = views[1].squeezed_if_single(len(x.shape)) if operand.scale_array else None
-    if scale:
-        dtype_of(scale.dtype, "scale", (dtypes.F32, *dtypes.HALVES))
-        if scale.shape and len(scale.shape) != len(x.shape):
-            raise ShapeError(
-                f"scale has shape {scale.shape}, which is ambiguous for x of shape {x.shape}: "
-                "give a scalar, or as many axes as x has"
-            )
+    scale = checked_scale(views[1], x.shape) if operand.scale_array else None
     _block_of(x, signature.block, scale)
     shapes = result_shapes(signature, x.shape, scale.shape if scale else ())
     outs = [

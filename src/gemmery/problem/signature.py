@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from gemmery.expr.program import Program
-from gemmery.expr.reductions import reductions_of
+from gemmery.expr.reductions import quantizes, reductions_of
 from gemmery.problem.coding import Coding
 
 MATMUL, GROUPED, RAGGED, PARTITIONED = "matmul", "grouped_matmul", "ragged_matmul", "partitioned_matmul"
@@ -86,6 +86,11 @@ class Signature(NamedTuple):
     @property
     def reduces(self) -> bool:
         return self.epilogue is not None and any(reductions_of(self.epilogue))
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether its epilogue does."""
+        return self.epilogue is not None and quantizes(self.epilogue)
 
 
 class Places(NamedTuple):

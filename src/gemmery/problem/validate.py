@@ -19,6 +19,7 @@ from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
 from gemmery.problem.overlap import overlaps_itself
 from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Gather, Operand, Problem
 from gemmery.problem.products import symmetric
+from gemmery.problem.products.base import Product
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
 from gemmery.problem.routines import Routine
@@ -82,12 +83,12 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
             coded = coded_operands.coded_of(own.coded, given[place], None if at is None else given[at], geometry)
             operands[index] = operands[index]._replace(coded=coded)
     reductions = reduced.checked(signature, geometry)
-    outs = _outputs(signature, places, views, geometry, default_type, reductions)
+    product, outs, computed = _results(signature, places, views, geometry, default_type, reductions)
     problem = Problem(
-        product=reduced.reducing(geometry, reductions) if any(reductions) else geometry.product,
+        product=product,
         a=operands[0],
         bs=tuple(operands[1:]),
-        outs=tuple(reduced.spread(out, each, geometry) for out, each in zip(outs, reductions, strict=True)),
+        outs=tuple(computed),
         args=tuple(args),
         program=full_program(signature, tuple(factors)),
         numbers=signature.numbers,
@@ -99,7 +100,7 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     )
     if signature.symmetric:
         problem = symmetric.as_promised(problem, geometry.result, min(len(a.shape), len(b.shape)) < 2)
-    elif own_transpose:
+    elif own_transpose and not product.quantized:
         problem = symmetric.where_seen(problem, len(places.of_result))
     check_launches(problem)
     return Member(problem, (*given[: places.inputs], *outs), len(outs))
@@ -211,18 +212,44 @@ def _scale_of(
     return lifted, 1 if rows == extent and rows > 1 else SCALE_BLOCK, None
 
 
-def _outputs(
+def _results(
     signature: Signature,
     places: Places,
     views: tuple[View, ...],
     geometry: Geometry,
     default_type: DType,
     reductions: Sequence[Reduction | None],
+) -> tuple[Product, list[View], list[View]]:
+    """The product with its sink, and the outputs as the caller has them and as the problem does."""
+    groups = () if places.ends is None else views[places.ends].shape
+    shapes = [reduced.shape_of(geometry.product, geometry.result, groups, each) for each in reductions]
+    product = reduced.reducing(geometry, reductions) if any(reductions) else geometry.product
+    if not signature.quantizes:
+        outs = _outputs(signature, places, views, shapes, default_type, reductions)
+        return product, outs, [reduced.spread(out, each, geometry) for out, each in zip(outs, reductions, strict=True)]
+    from gemmery.problem import quantized
+
+    kinds, inputs = quantized.checked(signature, geometry, views), [view.shape for view in views]
+    shapes = [quantized.shape_of(signature, output, shape, inputs) for output, shape in enumerate(shapes)]
+    outs = _outputs(signature, places, views, shapes, default_type, reductions)
+    computed = [
+        quantized.spread(out, own, geometry) if own else reduced.spread(out, reduction, geometry)
+        for out, own, reduction in zip(outs, kinds, reductions, strict=True)
+    ]
+    return quantized.quantizing(product, kinds, computed), outs, computed
+
+
+def _outputs(
+    signature: Signature,
+    places: Places,
+    views: tuple[View, ...],
+    shapes: Sequence[tuple[int, ...]],
+    default_type: DType,
+    reductions: Sequence[Reduction | None],
 ) -> list[View]:
     outs = []
-    groups = () if places.ends is None else views[places.ends].shape
-    for buffer, asked, reduction in zip(places.outs, signature.out_dtypes, reductions, strict=True):
-        label, shape = places.labels[buffer], reduced.shape_of(geometry.product, geometry.result, groups, reduction)
+    for buffer, asked, shape, reduction in zip(places.outs, signature.out_dtypes, shapes, reductions, strict=True):
+        label = places.labels[buffer]
         allowed = dtypes.INDEX_TYPES if reduction and reduction.gives_index else dtypes.OUTPUT_TYPES
         wanted = None if asked is None else dtype_of(asked, "out_dtype", allowed)
         default = reduced.default_type(default_type, reduction)

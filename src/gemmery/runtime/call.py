@@ -15,7 +15,7 @@ import numpy as np
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.expr.program import Program
 from gemmery.expr.recording import NUMBER_TYPES
-from gemmery.expr.reductions import reductions_of
+from gemmery.expr.reductions import quantizes, reductions_of
 from gemmery.expr.trace import trace
 from gemmery.kernels.config import Config
 from gemmery.problem.arithmetic import whole_number
@@ -143,7 +143,9 @@ def bind(
     if c is not None:
         inputs.append(c)
 
-    if several or type(out) in (tuple, list) or type(out_dtype) in (tuple, list):
+    if program is not None and quantizes(program):
+        outs, out_dtypes = _scaled_outputs(program, len(operands) - 1, several, out, out_dtype)
+    elif several or type(out) in (tuple, list) or type(out_dtype) in (tuple, list):
         outs = None if out is None else _for_each_output("out", out, outputs)
         out_dtypes = (
             tuple(_for_each_output("out_dtype", out_dtype, outputs))
@@ -217,6 +219,24 @@ def _shared(out_dtype: Any, program: Program | None, outputs: int) -> tuple[Any,
     if out_dtype is None or program is None:
         return (out_dtype,) * outputs
     return tuple([None if each and each.gives_index else out_dtype for each in reductions_of(program)])
+
+
+def _scaled_outputs(
+    program: Program, products: int, several: bool, out: Any, out_dtype: Any
+) -> tuple[list[Any] | None, tuple[Any, ...]]:
+    """One type for several results does not apply to quantised ones."""
+    from gemmery.runtime import scaled_results
+
+    scaled_results.check_scales(program, products)
+    count, outs = len(scaled_results.by_result(program, program.results)), None
+    if out is not None:
+        given = _for_each_output("out", out, count) if several or type(out) in (tuple, list) else [out]
+        outs = scaled_results.output_arrays(program, given)
+    if type(out_dtype) in (tuple, list):
+        asked, out_dtype = _for_each_output("out_dtype", out_dtype, count), None
+    else:
+        asked = [None if several else out_dtype] * count
+    return outs, scaled_results.output_types(program, asked, _shared(out_dtype, program, len(program.results)))
 
 
 def _for_each_output(name: str, given: Any, outputs: int) -> list[Any]:
@@ -293,6 +313,8 @@ def _coded(weight: LowBit, shares_order: bool) -> OperandSignature:
 
 def _mapped(operand: Mapped, numbers: list[float]) -> OperandSignature:
     function, several = trace(operand.function, "Mapped's function", [None], numbers)
+    if quantizes(function):
+        raise ConfigError("Mapped's function cannot quantise: pass gm.quantize of the array as the operand")
     if several:
         raise ConfigError("Mapped's function must return one value, not a tuple")
     return OperandSignature(function=function)

@@ -12,17 +12,20 @@ from numpy.typing import NDArray
 
 from gemmery.expr.operators import MULTIPLY
 from gemmery.expr.program import INPUT, NUMBER, OPS, Program
+from gemmery.expr.reductions import saturating_quotient
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.routines.registry import forms_of
-from gemmery.problem.dtypes import I8
+from gemmery.problem.dtypes import F32, I8
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.job import Job
 from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.products.base import ALL, Part
 from gemmery.problem.quantization import Quantization
+from gemmery.problem.quantized import f32_matrix, through_workspace
 from gemmery.problem.rounding import round_to
 from gemmery.problem.routines import Routine
 from gemmery.problem.signature import ALPHA
+from gemmery.problem.view import WORKSPACE, View
 from gemmery.runtime.host_folds import HostFold
 
 Array = NDArray[Any]
@@ -42,15 +45,15 @@ class NumPyExecutable:
         self._job = job
 
     @cached_property
-    def _products(self) -> list[tuple[int, _Product]]:
+    def _products(self) -> list[tuple[int, _Product | _QuantizingProduct]]:
         problems = enumerate(self._job.problems)
-        return [(index, _product(each)) for index, each in problems if each.product.reductions or not each.is_empty]
+        return [(index, _product(each)) for index, each in problems if _writes(each)]
 
     @np.errstate(all="ignore")
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
         if isinstance(first := self._job.members[0].problem, Quantization):
             for copy in first.copies:
-                _quantize(copy, addresses, numbers[0])
+                _quantize(copy, addresses, numbers)
         elif isinstance(first, Routine):
             forms_of(first.name).on_host(
                 *(view.as_numpy(addresses[view.buffer]) for view in self._job.members[0].views)
@@ -60,7 +63,12 @@ class NumPyExecutable:
             product.run(addresses[index::count], numbers)
 
 
-def _quantize(job: Quantization, addresses: list[int], number: float) -> None:
+def _writes(problem: Problem) -> bool:
+    return bool(problem.product.reductions or problem.product.quantized) or not problem.is_empty
+
+
+def _quantize(job: Quantization, addresses: list[int], numbers: list[float]) -> None:
+    number = numbers[job.number[0]]
     x = job.source.as_numpy(addresses[job.source.buffer]).astype(job.compute.numpy)
     scale: Any = job.given_scale.as_numpy(addresses[job.given_scale.buffer]) if job.given_scale else np.float32(number)
     if job.new_scale:
@@ -75,9 +83,7 @@ def _quantize(job: Quantization, addresses: list[int], number: float) -> None:
         scale = written
     if scale.ndim:
         scale = scale[..., np.arange(x.shape[-2]) // job.block[0], :][..., np.arange(x.shape[-1]) // job.block[1]]
-    largest = np.finfo(x.dtype).max
-    quotient = np.where(np.isfinite(x), np.clip(x / scale, -largest, largest), x / scale)
-    job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(quotient, job.values.dtype)
+    job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(saturating_quotient(x, scale), job.values.dtype)
 
 
 def _block_maxima(job: Quantization, values: Array) -> Any:
@@ -252,6 +258,29 @@ class _ReducingProduct(_Product):
                 fold.finish()
 
 
+class _QuantizingProduct:
+    """Computes each value into an f32 matrix, and quantises that."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.elements = 0
+        self.problem, self.jobs = through_workspace(problem, frozenset(), self.scratch)
+
+    def scratch(self, shape: tuple[int, ...]) -> View:
+        view = f32_matrix(WORKSPACE, shape, F32.size * self.elements)
+        self.elements += math.prod(shape)
+        return view
+
+    def run(self, addresses: list[int], numbers: list[float]) -> None:
+        workspace = np.empty(self.elements, np.float32)
+        addresses = [*addresses, workspace.ctypes.data]
+        if _writes(self.problem):
+            _product(self.problem).run(addresses, numbers)
+        for job in self.jobs:
+            _quantize(job, addresses, numbers)
+
+
 @lru_cache(maxsize=16384)
-def _product(problem: Problem) -> _Product:
+def _product(problem: Problem) -> _Product | _QuantizingProduct:
+    if problem.product.quantized:
+        return _QuantizingProduct(problem)
     return _ReducingProduct(problem) if problem.product.reductions else _Product(problem)

@@ -96,7 +96,7 @@ def _is_resizable(launcher: Launcher) -> bool:
         and problem.n > 1
         and all(len(views[place].shape) == 2 for place in places.operands[1:])
         and all(view.shape[:-1] in ((), (1,)) for view in views[1 : places.inputs] if view.buffer not in of_bs)
-        and not (request.signature.gathers or request.signature.reduces)
+        and not (request.signature.gathers or request.signature.reduces or request.signature.quantizes)
         and not any(operand.scale for operand in problem.operands)
         and not any(approach.steps.packs for approach in among.found)
         and request.backend().admit(launcher.job, request.config) is launcher.job

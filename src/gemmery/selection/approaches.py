@@ -11,7 +11,7 @@ from gemmery.algorithms.steps import Placement, Steps
 from gemmery.algorithms.swapped import orientations
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
-from gemmery.kernels.epilogue.base import Epilogue
+from gemmery.kernels.epilogue.base import Epilogue, Sink
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.mainloops.base import THRESHOLDS, Mainloop
 from gemmery.kernels.mainloops.registry import mainloops_for
@@ -141,11 +141,17 @@ def _with_mainloop(
     if is_rival and not (stores_well if mainloop.gains_by_swapping else not steps.packs):
         return []
 
-    def candidates(scheduler: Scheduler) -> Candidates | str:
-        sink = epilogue.sink.for_split_tiles() if scheduler.leaves_partials else epilogue.sink
+    def with_sink(scheduler: Scheduler, sink: Sink) -> Candidates | str:
         own = epilogue if sink is epilogue.sink else Epilogue.of(problem, sink, scheduler.has_tensor_maps)
         parts, asked = Parts(operands, scheduler, own, target), config.transposed() if swapped else config
         return candidates_of(mainloop, parts, asked, problem.batch_invariant)
+
+    def candidates(scheduler: Scheduler) -> Candidates | str:
+        sink = epilogue.sink.for_split_tiles() if scheduler.leaves_partials else epilogue.sink
+        found, other = with_sink(scheduler, sink), sink.for_any_tile()
+        return (
+            with_sink(scheduler, other) if other is not sink and (isinstance(found, str) or found.may_spill) else found
+        )
 
     if isinstance(needed := candidates(first), str):
         return needed

@@ -40,6 +40,8 @@ def candidates_of(mainloop: Mainloop, parts: Parts, config: Config, batch_invari
     """Kernels that are likely to spill are kept only if there are no others. A string is the mainloop's refusal."""
     if isinstance(specs := mainloop.candidates(parts, config), str):
         return specs
+    if not (specs := [spec for spec in specs if parts.epilogue.sink.suits(spec)]):
+        return "none of its tiles suits the sink"
     if batch_invariant:
         specs = [spec for spec in specs if spec.order_of_additions == specs[0].order_of_additions]
     return Candidates(tuple([spec for spec in specs if spec.spare_registers >= 0] or specs))

@@ -84,6 +84,7 @@ def estimate(
         **placement.terms(shape, constants),
         "product": soft_max(own.overlap, *bounds.values()),
         **spec.scheduler.terms(kernels, situation, cut, constants),
+        **spec.epilogue.sink.later_terms(shape, constants),
     }
     return Estimate(terms, bounds, cost.step_terms)
 

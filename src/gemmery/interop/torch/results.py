@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gemmery.interop.torch.tensors import DTYPES
+from gemmery.problem import quantized
 from gemmery.problem.dtypes import dtype_of, result_type
 from gemmery.problem.quantization import result_shapes
 from gemmery.problem.reduced import default_type
@@ -30,9 +31,11 @@ def empty_results(call: Call) -> list[Tensor]:
         return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]
     b, results = call.inputs[places.operands[1] * call.members], []
     whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
-    for asked, reduction in zip(signature.out_dtypes, output_reductions(signature), strict=True):
+    for output, (asked, reduction) in enumerate(zip(signature.out_dtypes, output_reductions(signature), strict=True)):
         dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
-        results += [first.new_empty(result_shape(*member, reduction), dtype=dtype) for member in members_of(call)]
+        for own, inputs in members_of(call):
+            shape = quantized.shape_of(own, output, result_shape(own, inputs, reduction), inputs, torch.sym_max)
+            results.append(first.new_empty(shape, dtype=dtype))
     return results
 
 

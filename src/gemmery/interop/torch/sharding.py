@@ -32,7 +32,7 @@ def run_sharded(call: Call, run: Callable[[Call], list[Any]]) -> list[Any]:
     signature, inputs = call.signature, call.inputs
     if not is_shardable(signature) or call.outs is not None:
         raise ConfigError(
-            "DTensors work in gm.matmul only, without out=, scale arrays, LowBit, Gathered or gm.reduce: "
+            "DTensors work in gm.matmul only, without out=, scale arrays, LowBit, Gathered, gm.reduce or gm.quantize: "
             "use to_local() for the rest"
         )
     if not all(isinstance(tensor, DTensor) and tensor.device_mesh == inputs[0].device_mesh for tensor in inputs):

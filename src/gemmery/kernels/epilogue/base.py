@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 class Sink:
     """What becomes of the results. This one stores each in its own place, and store.cuh shows the device's hooks."""
 
-    header = "epilogue/store.cuh"
+    header, struct = "epilogue/store.cuh", "StoreSink"
     pools_warps = False
     """Whether it needs the pieces of several warps as one block."""
     transposes = False
@@ -49,6 +49,17 @@ class Sink:
         """The one that takes its place where a reduction kernel must offer it results too."""
         return self
 
+    def suits(self, spec: KernelSpec) -> bool:
+        return True
+
+    def for_any_tile(self) -> Sink:
+        """The one that takes its place where it suits no kernel."""
+        return self
+
+    def seen(self, problem: Problem) -> Problem:
+        """With the outputs that the product's kernel has."""
+        return problem
+
     def access(self, problem: Problem, index: int) -> Access:
         """How the kernel reaches an output."""
         return Access.of(problem.outs[index], True)
@@ -60,6 +71,9 @@ class Sink:
     def constants(self, index: int | None) -> Definitions:
         """What it adds to an output's `Array`, or with None to `Epilogue`."""
         return {}
+
+    def provided(self) -> Provided:
+        return {"Sink": f"{include(self.header)}using Sink = {self.struct};\n"}
 
     def around(self, spec: KernelSpec, problem: Problem, launches: LaunchList) -> AbstractContextManager[Problem]:
         """Gives the problem for the product's kernel, and may add launches after that one's."""
@@ -79,9 +93,16 @@ class Sink:
         """What it adds to the store, for so many elements of a tile."""
         return {}
 
+    def later_terms(self, shape: Shape, constants: Constants) -> Terms:
+        """What it adds to the call."""
+        return {}
+
 
 class Store(ABC):
     """One kernel's way from its accumulators to the sink."""
+
+    offers_pieces = False
+    """Whether a warp offers all of a row of the tile, in pieces. Otherwise threads offer runs."""
 
     @property
     @abstractmethod
@@ -145,6 +166,7 @@ class Epilogue:
 
     @staticmethod
     def of(problem: Problem, sink: Sink, has_tensor_maps: bool) -> Epilogue:
+        problem = sink.seen(problem)
         stored, args = sink.stored(problem), tuple(Access.of(view, False) for view in problem.args)
         full = [view for view, arg in zip(problem.args, args, strict=True) if arg.is_full]
         return Epilogue(
@@ -227,9 +249,10 @@ class Epilogue:
             define_struct("Epilogue", {**counts, "Input": types.inputs[0], "Result": types.results}),
             "template <int I> struct Array;",
         ]
-        for index, (array, value) in enumerate(zip(arrays, values, strict=True)):
+        last_ops = [OPS.get(self.program.steps[step][0]) for step in self.program.results] + [None] * len(self.args)
+        for index, (array, value, op) in enumerate(zip(arrays, values, last_ops, strict=True)):
             members: Definitions = {
-                "Type": array.dtype,
+                "Type": op.stored_as.format(array.dtype.cuda) if op else array.dtype,
                 "Value": value,
                 "CONTIGUOUS": array.contiguous,
                 "VECTOR": array.vector,
@@ -243,4 +266,4 @@ class Epilogue:
             "template <class Inputs>\nDEVICE Vector<Epilogue::Result, Epilogue::OUTPUTS> "
             f"epilogue(const {types.numbers.cuda}* numbers, Inputs input) {{\n{statements}  return {{{results}}};\n}}\n"
         )
-        return {"Epilogue": "\n".join(text), "Sink": include(self.sink.header)}
+        return {"Epilogue": "\n".join(text), **self.sink.provided()}

@@ -23,13 +23,13 @@ template <int O = 0> struct States : States<O + 1> {
 };
 template <> struct States<Epilogue::OUTPUTS> {};
 
-struct Sink {
+struct FoldSink {
   static constexpr bool TRANSPOSES = false, SPANS_WARPS = Epilogue::FOLDS_COLUMNS;
   using Result = Epilogue::Result;
   const Work& work;
   States<> states;
 
-  DEVICE Sink(const Work& work) : work(work) {}
+  DEVICE FoldSink(const Work& work) : work(work) {}
 
   template <int O> DEVICE auto& state(int i) { return static_cast<States<O>&>(states).own[i]; }
 
@@ -55,6 +55,8 @@ struct Sink {
     else if constexpr (Array<O>::FOLDS_COLUMNS) fold_columns<O>(piece);
     else piece.store();
   }
+
+  DEVICE void end_piece(const Window&, int, int) {}
 
   DEVICE void end_rows(const Window& own, int row) {
     static_for<Epilogue::OUTPUTS>([&](auto o) {

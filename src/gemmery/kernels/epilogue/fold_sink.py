@@ -61,7 +61,7 @@ class Unfolded(Sink):
 
 @dataclass(frozen=True)
 class Folding(Unfolded):
-    header = "epilogue/fold_sink.cuh"
+    header, struct = "epilogue/fold_sink.cuh", "FoldSink"
     fills_workspace, orders_additions = False, True
 
     @property

@@ -331,6 +331,7 @@ template <class Accumulators> struct FragmentStore {
     static_for<PIECES>([&](auto piece) {
       constexpr int I = decltype(piece)::VALUE;
       store_piece<I>(sink, window, work, accumulators, arguments, supply);
+      sink.end_piece(window, Place<I>::ROW, Place<I>::COLUMN + Place<I>::WIDTH);
       if constexpr (I % ACROSS == ACROSS - 1) sink.end_rows(window.from(lane() / 4, lane() % 4 * 2), Place<I>::ROW);
     });
   }

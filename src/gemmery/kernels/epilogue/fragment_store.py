@@ -72,6 +72,8 @@ class FragmentStore(Store):
     box_bytes: int = 0
     """Where the mainloop brings the full arguments to shared memory: see argument_boxes.cuh."""
 
+    offers_pieces = True
+
     @cached_property
     def piece(self) -> int:
         """The columns that a warp stores at a time."""

@@ -4,7 +4,7 @@
 
 #include "epilogue/stateless.cuh"
 
-struct Sink : Stateless {
+struct MirrorSink : Stateless {
   using Stateless::Stateless;
   static constexpr bool TRANSPOSES = true;
 

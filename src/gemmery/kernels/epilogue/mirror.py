@@ -13,7 +13,7 @@ BLOCK = 128
 
 
 class Mirror(Sink):
-    header = "epilogue/mirror.cuh"
+    header, struct = "epilogue/mirror.cuh", "MirrorSink"
     pools_warps = transposes = True
 
     def finish(self, out: NDArray[Any]) -> None:

@@ -26,4 +26,8 @@ _SINKS: dict[str, Callable[[Product], Sink]] = {
 
 
 def sink_of(product: Product) -> Sink:
+    if product.quantized:
+        from gemmery.kernels.epilogue.quantize_sink import Quantizing
+
+        return Quantizing(product, product.in_tiles, sink_of)
     return _SINKS[product.sink](product)

@@ -8,6 +8,8 @@ struct Stateless {
 
   DEVICE Stateless(const Work&) {}
 
+  // A warp is past its piece at `row`, which ends at column `end` of the warp's own window, and may lie outside.
+  DEVICE void end_piece(const Window&, int row, int end) {}
   // A warp has offered all of the rows that its threads hold at `row`.
   DEVICE void end_rows(const Window&, int row) {}
   // The block has offered all its runs, and its shared memory is free.

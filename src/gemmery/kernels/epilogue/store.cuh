@@ -5,7 +5,7 @@
 
 #include "epilogue/stateless.cuh"
 
-struct Sink : Stateless {
+struct StoreSink : Stateless {
   using Stateless::Stateless;
   static constexpr bool TRANSPOSES = false;  // Whether it needs the pieces of several warps as one square block.
 

@@ -59,10 +59,13 @@ template <class Pass> DEVICE Work piece_at(const Params& params, u32 index) {
   return batched_tile(&params.problem, params.grid, Pass::FINDS ? index : params.grid.tiles - 1 - index);
 }
 
-template <class Pass, int I> DEVICE float given_scale(const Params& params, const Batch& batch, int row, int column) {
-  const Matrix& scales = params.problem.arrays[2 * I + 1];
-  if (!Pass::GIVEN || !scales.address) return params.numbers[0];
-  return convert<float>(ptx::load_global<typename Pass::Given>(address_of(scales, batch, row, column)));
+// Only a launch that takes a NUMBER has any.
+template <class Pass, int I, class OwnParams>
+DEVICE float given_scale(const OwnParams& params, const Batch& batch, int row, int column) {
+  const u64 address = address_of(params.problem.arrays[2 * I + 1], batch, row, column);
+  if constexpr (!Pass::GIVEN) return 1;
+  else if constexpr (Pass::BY_NUMBER) return params.numbers[Quantizing::NUMBER];
+  else return convert<float>(ptx::load_global<typename Pass::Given>(address));
 }
 
 // What a pass that FINDS writes for a block.

@@ -54,6 +54,10 @@ class Pass(NamedTuple):
     rounds: bool = True
     combines: bool = False
 
+    @property
+    def by_number(self) -> bool:
+        return self.job.given and not self.job.given_scale
+
     def constants(self) -> Items:
         job = self.job
         by_rows, by_columns = (not self.piece and side == 1 for side in job.block)
@@ -63,6 +67,7 @@ class Pass(NamedTuple):
             ("ROUNDS", self.rounds),
             ("COMBINES", self.combines),
             ("GIVEN", job.given),
+            ("BY_NUMBER", self.by_number),
             ("BY_ROWS", by_rows),
             ("BY_COLUMNS", by_columns),
             ("TRANSPOSES", self.rounds and not self.piece and _transposes(job)),
@@ -172,12 +177,13 @@ def _source_of(kernel: str, passes: Sequence[Pass], constants: Items, threads: i
     source, target = passes[0].job.source, passes[0].job.values.dtype
     constants += ("Source", source.dtype), ("Target", target), ("Compute", compute_type(source.dtype))
     steps = tuple(each.constants() for each in passes)
-    return _source(kernel, steps, constants, threads, resident, len(source.shape) - 2)
+    number, numbers = passes[0].job.number if any(each.by_number for each in passes) else (0, 0)
+    return _source(kernel, steps, (*constants, ("NUMBER", number)), threads, resident, len(source.shape) - 2, numbers)
 
 
 @lru_cache(maxsize=256)
 def _source(
-    kernel: str, passes: tuple[Items, ...], constants: Items, threads: int, resident: int, batch_rank: int
+    kernel: str, passes: tuple[Items, ...], constants: Items, threads: int, resident: int, batch_rank: int, numbers: int
 ) -> Source:
     params = Struct(
         "Params",
@@ -185,7 +191,7 @@ def _source(
         grid=grid_struct(batch_rank),
         rows="int",
         **dict.fromkeys(("columns", "block_rows", "block_columns"), DIVISOR),
-        numbers=("float", 1),
+        numbers=("float", numbers),
     )
     inner = define_struct("First", dict(passes[0])), define_struct("Last", dict(passes[-1]))
     provided = helper_definitions(threads, batch_rank, resident=resident)

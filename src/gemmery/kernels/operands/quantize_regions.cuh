@@ -88,7 +88,7 @@ KERNEL(Params) {
       const auto run = load(i);
       Vector<Target, VECTOR> values;
 #pragma unroll
-      for (int j = 0; j < VECTOR; ++j) values[j] = quantizer.careful<Target>(run[j]);
+      for (int j = 0; j < VECTOR; ++j) values[j] = convert<Target>(any_quotient(run[j], scale));
       if (is_inside(i)) store(i, values);
     }
   }

@@ -134,7 +134,8 @@ template <class Pass, int I> struct TilePass {
           for (int i = 0; i < PATCH; ++i) {
             const int row = Pass::TRANSPOSES ? i : run, column = Pass::TRANSPOSES ? run : i;
             const auto quantizer = ptx::load_shared<Quantizer>(quantizers + (first_line + line_of(row, column)) * 8);
-            values |= u64(bit_cast<u8>(quantizer.template careful<Target>(patch.read_again(row, column)))) << 8 * i;
+            values |= u64(bit_cast<u8>(convert<Target>(any_quotient(patch.read_again(row, column), quantizer.scale))))
+                      << 8 * i;
           }
           put(target, run, values);
         }

@@ -41,30 +41,49 @@ struct alignas(8) Quantizer {
     const float estimate = value * reciprocal;
     return fmaf(fmaf(estimate, scale, -value), -reciprocal, estimate);
   }
-  // For any value and scale. A finite value stays finite, to saturate.
-  template <class Target, class T> DEVICE Target careful(T value) const {
-    const T quotient = value / scale;
-    const bool overflows = fabs(value) <= MAX_FINITE<T> && fabs(quotient) > MAX_FINITE<T>;
-    return convert<Target>(overflows ? copysign(MAX_FINITE<T>, quotient) : quotient);
-  }
 };
 
-// Rounds two results of `quick`, and puts `low` in the lower byte.
-template <class Target> DEVICE u16 round_pair(float low, float high) {
+// For any value and scale, something that rounds as their quotient does. A finite value stays finite, to saturate.
+// A power of two brings the scale into the quick range, so that no element takes a branch.
+DEVICE float any_quotient(float value, float scale) {
+  const float size = fabsf(scale), shift = size < 0x1p-60f ? 0x1p90f : size > 0x1p60f ? 0x1p-90f : 1;
+  const bool is_regular = size > 0 && size <= MAX_FINITE<float>;
+  const float factor = copysignf(is_regular  ? shift
+                                 : size == 0 ? bit_cast<float>(INFINITY_BITS)
+                                 : size > 0  ? 0
+                                             : size,
+                                 scale);
+  const float divisor = is_regular ? size * shift : 1, limit = divisor * 0x1p20f, moved = value * factor;
+  const float quotient = Quantizer{divisor, 1 / divisor}.quick(fminf(fmaxf(moved, -limit), limit));
+  return fabsf(value) <= MAX_FINITE<float> && moved == moved ? quotient : moved;
+}
+DEVICE double any_quotient(double value, float scale) {
+  const double quotient = value / scale;
+  const bool overflows = fabs(value) <= MAX_FINITE<double> && fabs(quotient) > MAX_FINITE<double>;
+  return overflows ? copysign(MAX_FINITE<double>, quotient) : quotient;
+}
+
+// Rounds as `convert` does, and puts `low` in the lower byte. Both are finite, unless they may be ANY values.
+template <class Target, bool ANY> DEVICE u16 round_pair(float low, float high) {
   if constexpr (IS_INTEGER<Target>) {
     // The last place of 1.5 * 2^23 is worth 1.
-    auto rounded = [](float value) { return bit_cast<u32>(fminf(fmaxf(value, -128), 127) + 0x1.8p23f); };
+    auto rounded = [](float x) { return ANY && x != x ? 0 : bit_cast<u32>(fminf(fmaxf(x, -128), 127) + 0x1.8p23f); };
     return ptx::low_bytes(rounded(low), rounded(high));
-  } else if constexpr (ptx::WIDENS_FP8 && (SAME<Target, e4m3> || SAME<Target, e5m2>)) {
-    return ptx::to_fp8_pair<SAME<Target, e4m3>>(low, high);
+  } else if constexpr (ptx::WIDENS_FP8 && SAME<Target, e4m3>) {
+    auto infinity_as_nan = [](float x) { return ANY ? fmaf(x, 0, x) : x; };
+    return ptx::to_fp8_pair<true>(infinity_as_nan(low), infinity_as_nan(high));
+  } else if constexpr (ptx::WIDENS_FP8 && SAME<Target, e5m2>) {
+    auto is_infinite = [](float x) { return ANY && fabsf(x) > MAX_FINITE<float>; };  // Its code follows the largest.
+    return ptx::to_fp8_pair<false>(low, high) + is_infinite(low) + (is_infinite(high) << 8);
   } else {
     return Target::encode(low).bits | Target::encode(high).bits << 8;
   }
 }
 
-// Rounds `quotient(0)` to `quotient(N - 1)`, which are results of `quick`.
-template <class Target, int N, class Quotient> DEVICE Bits<Vector<Target, N>> round_run(Quotient quotient) {
-  auto pair = [&](int i) -> u32 { return round_pair<Target>(quotient(i), N > 1 ? quotient(i + 1) : 0); };
+// Rounds `quotient(0)` to `quotient(N - 1)`.
+template <class Target, int N, bool ANY = false, class Quotients>
+DEVICE Bits<Vector<Target, N>> round_run(Quotients quotient) {
+  auto pair = [&](int i) -> u32 { return round_pair<Target, ANY>(quotient(i), N > 1 ? quotient(i + 1) : 0); };
   if constexpr (N < 4) {
     return pair(0);
   } else {
@@ -74,3 +93,13 @@ template <class Target, int N, class Quotient> DEVICE Bits<Vector<Target, N>> ro
     return words;
   }
 }
+
+// The type of an output that holds an epilogue's quotients by a fixed scale.
+template <class Target> struct Quotient {
+  Target value;
+
+  template <class From, int N> static DEVICE Vector<Quotient, N> round_all(const Vector<From, N>& values) {
+    return bit_cast<Vector<Quotient, N>>(round_run<Target, N, true>([&](int i) { return float(values[i]); }));
+  }
+};
+template <class Target> constexpr bool ROUNDS_ITSELF<Quotient<Target>> = true;

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from gemmery.errors import ShapeError
-from gemmery.expr.reductions import Reduction
+from gemmery.expr.reductions import Quantized, Reduction
 
 Shape = Sequence[Any]
 """Its sizes may be symbolic."""
@@ -35,6 +35,10 @@ class Product(ABC):
     is_symmetric: bool = False
     reductions: tuple[Reduction | None, ...] = ()
     """Empty, or an entry for each output. Their axes are the problem's: -2 is M, and -1 is N."""
+    quantized: tuple[Quantized | None, ...] = ()
+    """Likewise, for those that are not element-wise. A quantising sink then stands before the one that is named."""
+    in_tiles: frozenset[int] = frozenset()
+    """The outputs whose block and layout let a kernel quantise them in its tiles."""
     equivalent: Product | None = None
     """Another that gives this one's guarantees as long as all tiles cut K alike, and may be faster."""
 

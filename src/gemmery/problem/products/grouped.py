@@ -22,7 +22,7 @@ class Grouped(Dense):
 
 
 class Apart(Grouped):
-    """A member that has launches of its own, since the group's table has no room for indices, codings or reductions."""
+    """A member that has launches of its own, for indices, codings, reductions or scales that its table cannot hold."""
 
     schedulers = Dense.schedulers
     is_group = False

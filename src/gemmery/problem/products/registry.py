@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from gemmery.expr.reductions import quantized_of
 from gemmery.problem.products.base import Product, Shape
 from gemmery.problem.products.dense import Dense
 from gemmery.problem.products.grouped import Apart, Grouped
@@ -20,11 +21,15 @@ def _partitioned(signature: Signature, b: Shape) -> Product:
     return Partitioned(*signature.partitions or ())
 
 
+def _grouped(signature: Signature, b: Shape) -> Product:
+    quantized = [] if signature.epilogue is None else quantized_of(signature.epilogue)
+    has_blocks = any([own is not None and not own.is_elementwise for own in quantized])
+    return Apart() if signature.gathers or signature.reduces or signature.is_coded or has_blocks else Grouped()
+
+
 _PRODUCTS: dict[str, Callable[[Signature, Shape], Product]] = {
     MATMUL: lambda signature, b: Dense(),
-    GROUPED: lambda signature, b: (
-        Apart() if signature.gathers or signature.reduces or signature.is_coded else Grouped()
-    ),
+    GROUPED: _grouped,
     RAGGED: _ragged,
     PARTITIONED: _partitioned,
 }

@@ -158,6 +158,8 @@ inline u32 both(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10
 inline u32 mask_or(u32 value, u32 mask, u32 others) { return (value & mask) | others; }
 inline u32 spread_bytes(u16 pair) { return pair % 256 | pair / 256 << 16; }
 inline u16 low_bytes(u32 low, u32 high) { return low % 256 | high % 256 << 8; }
+inline u32 pick_halves(u32 low, u32 high, int half) { return (low >> 16 * half & 0xffff) | high >> 16 * half << 16; }
+inline float max_or_nan(float a, float b) { return a != a || b != b ? bit_cast<float>(0x7fffffff) : fmaxf(a, b); }
 inline u32 max_pair(u32 a, u32 b) { return max_of(a & 0xffff, b & 0xffff) | max_of(a >> 16, b >> 16) << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
