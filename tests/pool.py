@@ -196,6 +196,7 @@ def other_calls(dtype, mainloop):
         ):
             a, b = (gm.Scaled(each, _untouched(scales, *s)) for each, s in zip((eight, weights), shapes, strict=True))
             calls[name] = gm.matmul, (a, b.T), {}
+        calls["gated block scales"] = gm.matmul, (a, (b.T, b.T)), {"epilogue": lambda g, u: gm.ops.silu(g) * u}
         calls["bf16x6"] = gm.matmul, (f32, f32), {"precision": "bf16x6"}
     return {name: (product, given, keywords | {"config": config}) for name, (product, given, keywords) in calls.items()}
 

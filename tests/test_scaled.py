@@ -166,3 +166,13 @@ def test_quantize_keeps_column_major_order():
 def test_quantize_refuses(keywords, error):
     with pytest.raises(error):
         gm.quantize(np.ones((256, 256), np.float32), **keywords)
+
+
+def test_two_wide_bs_are_promoted_in_turn(kernels, rng):
+    a, bs = integers(rng, (140, 384), "e4m3"), [integers(rng, (200, 384), "e4m3") for _ in range(2)]
+    of_a, of_bs = 2.0 ** rng.integers(-2, 2, (140, 3)), 2.0 ** rng.integers(-2, 2, (2, 2, 3))
+    operands = [gm.Scaled(b, scale.astype(np.float32)).T for b, scale in zip(bs, of_bs, strict=True)]
+    config = gm.Config(tile=(128, 128, 128), cluster=(1, 1), pingpong=False, split_k=1)
+    found = kernels.matmul(gm.Scaled(a, of_a.astype(np.float32)), tuple(operands), out_dtype="f32", config=config)
+    for result, b, scale in zip(found, bs, of_bs, strict=True):
+        assert_exact(result, wide(a) * of_a.repeat(128, 1) @ (wide(b) * scale.repeat(128, 0).repeat(128, 1)[:200]).T)

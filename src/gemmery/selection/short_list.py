@@ -14,10 +14,10 @@ LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
 _OCTAVES = 2 ** np.arange(4, 14)
 SAMPLE_ROWS = np.concatenate([[8], _OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
-SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, [8, *_OCTAVES]), 3.0, 1.0)
+SAMPLE_WEIGHTS = np.where(SAMPLE_ROWS == 8, 12.0, np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0))
 """The short list is the one that loses least at these M. Half of all weight goes to powers of two.
 
-The first counts only where some tile is that short.
+The first stands for every M up to it, and counts only where some tile is that short.
 """
 
 

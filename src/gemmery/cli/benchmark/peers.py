@@ -138,11 +138,13 @@ _HUMMING = {
 def _humming(x: Any, w: gm.LowBit) -> Run:
     """It quantises the same values again, by its own rule."""
     from humming.layer import HummingLayer
+    from humming.tune import get_heuristics_config
 
     layer = HummingLayer(w.rows, w.columns, dict(_HUMMING[w.coding.format]), torch_dtype=x.dtype).cuda()
     layer.load_from_unquantized(gm.dequantize(w.T, x.dtype))
     layer.transform()
-    return lambda: layer(x)
+    config = get_heuristics_config(layer.humming_config, shape_m=len(x))  # Its default, without compiling every M's.
+    return lambda: layer(x, tuning_config=config)
 
 
 class CublasGrouped:

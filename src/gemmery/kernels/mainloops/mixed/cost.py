@@ -16,18 +16,14 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     sharing = np.minimum(kernels.resident, np.ceil(situation.items / sms))
     fragments, eights = kernels.slots * kernels.k / kernels.slices / 16, kernels.m / 8  # Of one warp.
     warps = np.ceil(kernels.warps * sharing / 4) / sharing  # Of the fullest scheduler.
-    multiplying = np.where(kernels.wgmma, own.wgmma_issue, eights * own.ldmatrix / kernels.slots)
-    promoting = kernels.promoted * kernels.slots * kernels.m / 2
-    issue = own.step + fragments * (own.decoding * kernels.decoding + multiplying) + promoting
-    tensor = np.where(kernels.wgmma, own.wgmma * np.maximum(own.narrowest, kernels.m) / 2, own.mma * eights) * fragments
-    alone = own.lone_issue * issue + own.lone_math * tensor + own.turn * kernels.turns * kernels.wgmma
+    decoding = own.decoding * fragments * kernels.decoding + kernels.promoted * kernels.slots * kernels.m / 2
+    tensor = fragments * np.where(kernels.wgmma, own.wgmma_issue + own.wgmma * kernels.m / 2, own.mma * eights)
     loaded = kernels.a_bytes * np.minimum(1, situation.loaded_rows / kernels.m) + kernels.b_bytes
     terms = {
-        "issue": warps * (issue + own.register_share * tensor),
-        "tensor cores": warps * tensor,
-        "too few warps": alone / sharing,
+        "decoding and tensor cores": warps * (decoding + tensor) + own.loading,  # They hardly overlap.
+        "too few warps": (own.lone_decoding * decoding + own.lone_math * tensor) / sharing,
         "latency": own.latency / (kernels.stages - 1) / sharing,
-        "loads": loaded / own.block_rate + own.box * kernels.k / 64 + own.thread_access * kernels.copies,
+        "loads": loaded / own.block_rate + own.thread_access * kernels.copies,
     }
     step = soft_max(own.overlap, *terms.values())
     elements = np.minimum(kernels.m, shape.m) * kernels.n

@@ -35,6 +35,8 @@ BARRIER_BYTES = 16 * MAX_STAGES
 WORKING_REGISTERS = 28
 """What a math thread needs beside its accumulators, its fragments and its decoders."""
 FEW_STAGES = 4
+BYTES_IN_FLIGHT = 96 << 10
+"""Of weights, in a thin tile. More only delay its first step."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +196,8 @@ class MixedSpec(KernelSpec):
     @cached_property
     def stages(self) -> int:
         room = self.target.bytes_that_admit(self._wanted_blocks - 1) - 1 - self._fixed_bytes - WIDEST_ACCESS
-        return self.wanted_stages or max(2, min(MAX_STAGES, room // (self.stage_bytes + self.side_bytes)))
+        useful = MAX_STAGES if self.wgmma else max(3, min(MAX_STAGES, BYTES_IN_FLIGHT // self.tile_bytes[1]))
+        return self.wanted_stages or max(2, min(useful, room // (self.stage_bytes + self.side_bytes)))
 
     @property
     def shared_bytes(self) -> int:
@@ -220,7 +223,6 @@ class MixedSpec(KernelSpec):
             "warps": self.math_warps,
             "slices": self.warps[2],
             "slots": self.slots,
-            "turns": self.slice / 16 / self.fragments,
             "decoding": decoders.instructions_of(self.operands.b, self.slice),
             "copies": self.copy_accesses([0] * self.thread_loads + [1] * (not self.uses_tma)),
             "crowds": self.resident_blocks == 1,

@@ -9,15 +9,20 @@
 struct Accumulators {
   static constexpr int COLUMNS_PER_SCALE = Pipeline::COLUMNS_PER_SCALE;
   static constexpr int ROWS = 2 * Pipeline::M_BLOCKS, COLUMNS = Tile::N / 4;
-  using Block = C::Element[Operands::BS * Tile::N / 2];
-  Block blocks[Pipeline::M_BLOCKS];
+  // A block is what one instruction sums. The widest promoted tiles take two side by side.
+  static constexpr int ACROSS = Pipeline::N_BLOCKS, BLOCKS = Pipeline::M_BLOCKS * ACROSS;
+  static constexpr int BLOCK_COLUMNS = Operands::BS * Tile::N / ACROSS, VALUES = BLOCK_COLUMNS / 2;
+  using Block = C::Element[VALUES];
+  Block blocks[BLOCKS];
 
   static constexpr int row(int r) { return r / 2 * 64 + C::row(0, C::value(r % 2, 0)); }
   static constexpr int column(int c) { return c / 2 * 8 + C::column(0, C::value(0, c % 2)); }
   static constexpr int index(int p, int r, int c) {
     return p * Tile::N / 2 + c / 2 * C::VALUES + C::value(r % 2, c % 2);
   }
-  DEVICE C::Element& at(int p, int r, int c) { return blocks[r / 2][index(p, r, c)]; }
+  DEVICE C::Element& at(int p, int r, int c) {
+    return blocks[r / 2 * ACROSS + index(p, r, c) / VALUES][index(p, r, c) % VALUES];
+  }
 };
 
 struct Mainloop {
@@ -49,14 +54,13 @@ struct Mainloop {
 
   template <class Block>
   DEVICE void multiply(Block& accumulators, const Fragments& a, int block, bool accumulate) const {
+    const int down = block / Accumulators::ACROSS, left = block % Accumulators::ACROSS * Accumulators::BLOCK_COLUMNS;
 #pragma unroll
     for (int k = 0; k < Tile::K; k += Pipeline::INSTRUCTION_K) {
+      const u64 b = describe<B>(ring.tiles(), left, k);
       if constexpr (Pipeline::A_IN_REGISTERS)
-        ptx::wgmma(accumulators, a[block][k / Pipeline::INSTRUCTION_K], describe<B>(ring.tiles(), 0, k),
-                   accumulate || k > 0);
-      else
-        ptx::wgmma(accumulators, describe<A>(ring.tiles(), group_row + block * 64, k), describe<B>(ring.tiles(), 0, k),
-                   accumulate || k > 0);
+        ptx::wgmma(accumulators, a[down][k / Pipeline::INSTRUCTION_K], b, accumulate || k > 0);
+      else ptx::wgmma(accumulators, describe<A>(ring.tiles(), group_row + down * 64, k), b, accumulate || k > 0);
     }
   }
 
@@ -77,7 +81,7 @@ struct Mainloop {
       load(a);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < Pipeline::M_BLOCKS; ++block) multiply(accumulators.blocks[block], a, block, step > 0);
+      for (int block = 0; block < Accumulators::BLOCKS; ++block) multiply(accumulators.blocks[block], a, block, step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<!Pipeline::A_IN_REGISTERS>();
       if (Pipeline::A_IN_REGISTERS) ring.release();
@@ -104,7 +108,7 @@ struct Mainloop {
       ring.wait_full();
       load(a);
 #pragma unroll
-      for (int block = 0; block < Pipeline::M_BLOCKS; ++block) {
+      for (int block = 0; block < Accumulators::BLOCKS; ++block) {
         Accumulators::Block accumulators;
         ptx::wgmma_fence();
         multiply(accumulators, a, block, false);
@@ -117,12 +121,13 @@ struct Mainloop {
         }
         ptx::wgmma_wait<0>();
         pin(accumulators);
-        if (block == Pipeline::M_BLOCKS - 1) ring.release();
+        if (block == Accumulators::BLOCKS - 1) ring.release();
         scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
-          for (int i = 0; i < Operands::BS * 2 * Accumulators::COLUMNS; ++i) {
-            const int p = i / (2 * Accumulators::COLUMNS), r = 2 * block + i % 2, c = i / 2 % Accumulators::COLUMNS;
-            promote(p, r, c, accumulators[Accumulators::index(p, r, c)]);
+          for (int own = 0; own < Accumulators::VALUES; ++own) {
+            const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own, p = i / (2 * Accumulators::COLUMNS);
+            const int r = block / Accumulators::ACROSS * 2 + i % 2, c = i / 2 % Accumulators::COLUMNS;
+            promote(p, r, c, accumulators[Accumulators::index(p, r, c) % Accumulators::VALUES]);
           }
         });
       }

@@ -118,12 +118,17 @@ class WgmmaSpec(KernelSpec):
         return self.tile[1] * self.operands.bs
 
     @property
+    def n_blocks(self) -> int:
+        """Two Bs of the full width are promoted one at a time, since registers cannot hold both twice."""
+        return 2 if self.operands.promoted and self.operands.bs == 2 and self.width == MAX_WIDTH else 1
+
+    @property
     def instruction(self) -> Instruction:
         return INSTRUCTIONS[self.operands.a.element, self.operands.b.element]
 
     @property
     def instruction_shape(self) -> Triple:
-        return ROWS, self.width, self.instruction.k
+        return ROWS, self.width // self.n_blocks, self.instruction.k
 
     @property
     def threads(self) -> int:
@@ -157,7 +162,7 @@ class WgmmaSpec(KernelSpec):
 
     @property
     def accumulator_registers(self) -> int:
-        return (self.m_blocks + self.operands.promoted) * self.width // 2
+        return (self.m_blocks * self.width + self.operands.promoted * self.width // self.n_blocks) // 2
 
     @property
     def leaves_room(self) -> bool:
@@ -283,8 +288,8 @@ class WgmmaSpec(KernelSpec):
     def tile_features(self) -> dict[str, float]:
         b_line = self.tile[1] * self.operands.b.element.size
         return super().tile_features() | {
-            "width": self.width,
-            "instructions": self.tile[0] // ROWS * self.tile[2] // self.instruction.k,
+            "width": self.instruction_shape[1],
+            "instructions": self.tile[0] // ROWS * self.n_blocks * self.tile[2] // self.instruction.k,
             "lone": self.tile_groups == 1,
             "pingpong": self.pingpong,
             "a_in_registers": self.a_in_registers,
@@ -306,6 +311,7 @@ class WgmmaSpec(KernelSpec):
             "STAGE_PIECES": self.stage_bytes // (self.groups * self.store.box_bytes) if self.store.box_bytes else 1,
             "INSTRUCTION_K": self.instruction.k,
             "M_BLOCKS": self.m_blocks,
+            "N_BLOCKS": self.n_blocks,
             "A_IN_REGISTERS": self.a_in_registers,
             "PINGPONG": self.pingpong,
             "TILE_WARPS": 4 * self.tile_groups,
@@ -329,7 +335,9 @@ class WgmmaSpec(KernelSpec):
         return {**self.store.constants(), **self.store.lookahead(spare)}
 
     def macros(self) -> dict[str, str]:
-        return self.instruction.macros(self.width, (self._is_k_major(0), self._is_k_major(1)), self.a_in_registers)
+        return self.instruction.macros(
+            self.instruction_shape[1], (self._is_k_major(0), self._is_k_major(1)), self.a_in_registers
+        )
 
     @property
     def k_alignment(self) -> int:
