@@ -54,7 +54,7 @@ def kernels_of(*call, **keywords):
         (gm.Config(tile=(128, 96, 64), split_k=1), "e4m3", 2),
         (gm.Config(mainloop="wgmma", split_k=2), "e4m3", 3),
         (gm.Config(mainloop="mma", split_k=1), "e4m3", 2),
-        (gm.Config(mainloop="simt", split_k=1), "e4m3", 2),
+        (gm.Config(mainloop="simt", split_k=1), "e4m3", 3),
     ],
     ids=str,
 )

@@ -390,5 +390,10 @@ DEVICE float fast_reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
+// 1 / x, correctly rounded, for x from 2^-100 to 2^100. These are the instructions of a division without its branch.
+DEVICE float reciprocal(float x) {
+  const float estimate = fast_reciprocal(x);
+  return fmaf(estimate, -fmaf(x, estimate, -1), estimate);
+}
 
 }  // namespace ptx

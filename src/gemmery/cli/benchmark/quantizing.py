@@ -53,8 +53,26 @@ def quantize(block: Block, scale: float | None = None, with_transpose: bool = Fa
     return measure(f"quantize 8192x4096: {grain}", xs[0].numel(), steps, in_graph=True, calls=TURNS)
 
 
+def gated(tokens: int = 8192, width: int = 4096, hidden: int = 14336) -> Result:
+    """The sink, beside the same product with a separate gm.quantize of its result."""
+    x, gate, up = (torch.randn(rows, width, device="cuda", dtype=torch.bfloat16) for rows in (tokens, hidden, hidden))
+    product = partial(gm.matmul, x / width**0.5, (gate.T, up.T))
+
+    def apart(dtype: str) -> list[Any]:
+        return _ours(product(epilogue=lambda g, u: gm.ops.silu(g) * u, out_dtype=dtype), (1, 128), None, False)
+
+    def fused() -> list[Any]:
+        own = product(epilogue=lambda g, u: gm.quantize(gm.ops.silu(g) * u, FORMAT, block=(1, 128)))
+        return [own.values, own.scale]
+
+    steps: dict[str, Step] = {f"through {dtype}": partial(apart, dtype) for dtype in ("float32", "bfloat16")}
+    name = f"quantised gate: {tokens} tokens, {width} wide, {hidden} hidden"
+    return measure(name, 4 * tokens * width * hidden, steps | {OURS: fused}, in_graph=True)
+
+
 CASES: list[Callable[[], Result]] = [
     *(partial(quantize, block) for block in (None, (1, None), (None, 1), (1, 128), (128, 1), (128, 128))),
     partial(quantize, None, FIXED_SCALE),
     *(partial(quantize, block, with_transpose=True) for block in ((1, 128), (128, 128))),
+    gated,
 ]

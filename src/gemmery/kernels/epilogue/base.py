@@ -44,6 +44,8 @@ class Sink:
     """Whether it writes whole matrices there."""
     orders_additions = False
     """Whether the tile and the warps decide the bits of what it writes."""
+    registers = 0
+    """What it needs in each thread, which arguments must not take by being requested early."""
 
     def for_split_tiles(self) -> Sink:
         """The one that takes its place where a reduction kernel must offer it results too."""

@@ -117,7 +117,9 @@ class FragmentStore(Store):
         )
         steps = int(self.epilogue.features()["epilogue_steps"])
         spare = spare_registers - keeps * by_row - UNSEEN_REGISTERS - REGISTERS_PER_STEP * steps
+        spare -= self.epilogue.sink.registers
         grows = each <= self.piece // 2 * self.epilogue.bs and (spare >= each or len(self.epilogue.outs) > 1)
+        grows &= not self.epilogue.sink.registers  # Such a sink keeps results where the accumulators were.
         return {"EARLY": max(0, spare) // max(1, each), "GROWTH": 1 + grows, "KEEPS_ROWS": keeps}
 
     def constants(self) -> Definitions:

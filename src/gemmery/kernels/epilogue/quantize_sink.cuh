@@ -18,7 +18,7 @@ template <> struct HeldBlocks<Epilogue::OUTPUTS> {};
 
 struct Sink : OtherSink {
   const Work& tile;
-  HeldBlocks<> held;
+  HeldBlocks<> held = {};
 
   DEVICE Sink(const Work& work) : OtherSink(work), tile(work) {}
 
@@ -34,11 +34,13 @@ struct Sink : OtherSink {
 
   DEVICE void end_piece(const Window& window, int top, int end) {
     const int left = end - QUANTIZED_BLOCK;
-    if (end % QUANTIZED_BLOCK || top >= window.rows || left >= window.columns) return;
+    if (end % QUANTIZED_BLOCK) return;
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       if constexpr (Array<decltype(o)::VALUE>::QUANTIZED)
-        quantize<decltype(o)::VALUE>(window.from(top + lane() / 4, left));
+        if (top < window.rows && left < window.columns)
+          quantize<decltype(o)::VALUE>(window.from(top + lane() / 4, left));
     });
+    held = {};  // A piece that lies outside is not offered, and old values in its place would keep their registers.
   }
 
  private:

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
 STEPS_PER_ELEMENT = 7
 """What quantising an element in a tile costs, in steps of the epilogue."""
+REGISTERS = 24
+"""For a row's bytes, its scale and its addresses."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,10 @@ class Quantizing(Sink):
     @property
     def fills_workspace(self) -> bool:  # type: ignore[override]
         return self._inner.fills_workspace or self._later > 0
+
+    @property
+    def registers(self) -> int:  # type: ignore[override]
+        return REGISTERS * len(self.in_tiles)
 
     @property
     def _later(self) -> int:

@@ -18,21 +18,13 @@ template <class Target, bool FIXED = false, class T> DEVICE T counted(T value) {
   return IS_INTEGER<Target> && (!FIXED || value != value) ? not_a_number() : 0;
 }
 
-// The bits of the least scale that fits a magnitude, or 0 for 0. A block takes the maximum of its parts' needs.
-template <class Target, class T> DEVICE u32 need_of(T largest) {
-  if (largest == 0) return 0;
-  return bit_cast<u32>(largest != largest ? not_a_number()
-                                          : max_of<float>(largest / LARGEST_VALUE<Target>, 1.17549435e-38f));
-}
-DEVICE float scale_for(u32 need) { return need ? bit_cast<float>(need) : 1; }
-
 // Divides by one scale, with the bits of an IEEE division.
 struct alignas(8) Quantizer {
   float scale, reciprocal;
 
   // Outside this range, the remainder in `quick` could underflow, or a zero could lose its sign.
   static DEVICE Quantizer of(float scale) {
-    return {scale, scale >= 0x1p-80f && scale <= 0x1p100f ? 1 / scale : not_a_number()};
+    return {scale, scale >= 0x1p-80f && scale <= 0x1p100f ? ptx::reciprocal(scale) : not_a_number()};
   }
   // Whether `quick` serves magnitudes up to this one, which may be infinity or NaN.
   DEVICE bool is_quick(u32 largest) const { return bit_cast<float>(largest) * reciprocal < 0x1p120f; }
@@ -43,19 +35,28 @@ struct alignas(8) Quantizer {
   }
 };
 
+// The bits of the least scale that fits a magnitude, or 0 for 0. A block takes the maximum of its parts' needs.
+template <class Target, class T> DEVICE u32 need_of(T largest) {
+  // The divisor is a whole number, so the remainder cannot underflow.
+  constexpr Quantizer by_largest = {LARGEST_VALUE<Target>, 1 / LARGEST_VALUE<Target>};
+  const float ratio = SAME<T, float> ? by_largest.quick(largest) : largest / by_largest.scale;
+  return largest == 0 ? 0 : bit_cast<u32>(largest != largest ? not_a_number() : fmaxf(ratio, 0x1p-126f));
+}
+DEVICE float scale_for(u32 need) { return need ? bit_cast<float>(need) : 1; }
+
 // For any value and scale, something that rounds as their quotient does. A finite value stays finite, to saturate.
 // A power of two brings the scale into the quick range, so that no element takes a branch.
 DEVICE float any_quotient(float value, float scale) {
-  const float size = fabsf(scale), shift = size < 0x1p-60f ? 0x1p90f : size > 0x1p60f ? 0x1p-90f : 1;
-  const bool is_regular = size > 0 && size <= MAX_FINITE<float>;
-  const float factor = copysignf(is_regular  ? shift
-                                 : size == 0 ? bit_cast<float>(INFINITY_BITS)
-                                 : size > 0  ? 0
-                                             : size,
-                                 scale);
-  const float divisor = is_regular ? size * shift : 1, limit = divisor * 0x1p20f, moved = value * factor;
-  const float quotient = Quantizer{divisor, 1 / divisor}.quick(fminf(fmaxf(moved, -limit), limit));
-  return fabsf(value) <= MAX_FINITE<float> && moved == moved ? quotient : moved;
+  const float size = fabsf(scale);
+  float shift = size < 0x1p-60f ? 0x1p90f : 1;
+  shift = size > 0x1p60f ? 0x1p-90f : shift;
+  // For a scale of 0, infinity or NaN, the approximate reciprocal is exact.
+  const bool is_regular = (size > 0) & (size <= MAX_FINITE<float>);
+  const float regular = copysignf(shift, scale), irregular = ptx::fast_reciprocal(scale), shifted = size * shift;
+  const float divisor = is_regular ? shifted : 1, limit = divisor * 0x1p20f;
+  const float moved = value * (is_regular ? regular : irregular);
+  const float quotient = Quantizer{divisor, ptx::reciprocal(divisor)}.quick(fminf(fmaxf(moved, -limit), limit));
+  return (fabsf(value) <= MAX_FINITE<float>)&(moved == moved) ? quotient : moved;
 }
 DEVICE double any_quotient(double value, float scale) {
   const double quotient = value / scale;

@@ -163,5 +163,6 @@ inline float max_or_nan(float a, float b) { return a != a || b != b ? bit_cast<f
 inline u32 max_pair(u32 a, u32 b) { return max_of(a & 0xffff, b & 0xffff) | max_of(a >> 16, b >> 16) << 16; }
 inline float fast_exp2(float x) { return exp2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
+inline float reciprocal(float x) { return 1 / x; }
 
 }  // namespace ptx
