@@ -10,7 +10,7 @@ import sysconfig
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 from gemmery.torch import convert
@@ -21,13 +21,13 @@ LENGTH, HEAD = 128, 64
 
 
 class Attention(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH, bias=False)
         angles = torch.arange(LENGTH)[:, None] * 1000 ** -torch.linspace(0, 1, HEAD // 2)
         self.register_buffer("turns", torch.polar(torch.ones_like(angles), angles)[:, None, None])
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         qk, v = self.qkv(x).unflatten(-1, (3, -1, HEAD)).split([2, 1], dim=2)
         turned = torch.view_as_complex(qk.float().unflatten(-1, (-1, 2))) * self.turns  # Rotary positions.
         q, k = torch.view_as_real(turned).flatten(-2).to(v.dtype).transpose(1, 3).unbind(2)
@@ -36,30 +36,30 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.gate_up, self.down = nn.Linear(WIDTH, 6 * WIDTH, bias=False), nn.Linear(3 * WIDTH, WIDTH, bias=False)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         gate, up = self.gate_up(x).chunk(2, dim=-1)
         return self.down(functional.silu(gate) * up)
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self) -> None:
         super().__init__()
         self.embedding, self.norm, self.lm_head = nn.Embedding(256, WIDTH), nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 256)
         kinds = [Attention, MLP] * LAYERS
         self.blocks = nn.ModuleList(nn.Sequential(nn.RMSNorm(WIDTH), kind()) for kind in kinds)
 
-    def forward(self, ids):
+    def forward(self, ids: Tensor) -> Tensor:
         x = self.embedding(ids)
         for block in self.blocks:
             x = x + block(x)
         return self.lm_head(self.norm(x))
 
 
-def train(windows, steps, in_fp8):
+def train(windows: Tensor, steps: int, in_fp8: bool) -> list[float]:
     """Gives each step's loss. The parameters and the optimiser's state are f32 either way."""
     torch.manual_seed(0)
     model, batches = Model().to(device), torch.randint(len(windows), (steps, BATCH)).to(device)
@@ -80,7 +80,7 @@ def train(windows, steps, in_fp8):
     return torch.stack(losses).tolist()
 
 
-def plot(curves, path):
+def plot(curves: dict[str, list[float]], path: Path) -> None:
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(7, 4), layout="constrained").subplots()

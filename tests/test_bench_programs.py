@@ -40,7 +40,7 @@ def test_models(device, name, capsys):
     model = models.MODELS[name]
     small = model._replace(sizes=SIZES | {"initializer_range": 0.02}, jobs=dict.fromkeys(model.jobs, ((2, 8), 1.0)))
     assert_all_pass(
-        list(models.comparisons(name, small, device)), len(model.jobs) + bool(model.fused_loss_target), capsys
+        list(models.comparisons(name, small, device)), len(model.jobs) + len(model.training_targets), capsys
     )
 
 
@@ -54,3 +54,26 @@ def test_a_quantised_model_is_compared_with_one_of_the_same_values(device, monke
     jobs = {"decode in a graph": ((1, 1), 1.3), "generate": ((1, 4), 1.0)}
     found = list(models.quantized_comparisons("tiny", models.Model("llama", sizes, jobs), device))
     assert [each.right and each.ratio > 0 for each in found] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["Llama-3-8B, 4 layers, fp8", "BERT-base, fp8"])
+def test_models_in_fp8(device, name, capsys):
+    pytest.importorskip("transformers")
+    from gemmery.cli.benchmark import models
+
+    model = models.QUANTIZED_MODELS[name]
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "intermediate_size": 128, "num_hidden_layers": 1}
+    jobs = {job: ((1, 4 if job == "generate" else 130), 1.0) for job in model.jobs}
+    small = model._replace(sizes=sizes | {"vocab_size": 96}, jobs=jobs)
+    assert_all_pass(list(models.quantized_comparisons(name, small, device)), len(jobs), capsys)
+
+
+def test_layers_in_fp8(device, monkeypatch):
+    """Only a GPU can time them."""
+    from gemmery.cli.benchmark import layers
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    cases = [layers.quantized_layer_steps(tokens, 64, device) for tokens in (1, 130)]
+    for steps in (*cases, layers.gated_mlp_steps(130, 128, 256, layers.FP8, device)):
+        assert 0.01 < layers.error_of(steps) <= layers.FP8_TOLERANCE
+    assert device == "cpu" or layers.quantized_layer(1, 256).ratio > 0

@@ -75,17 +75,16 @@ def test_a_model_trains_in_fp8(family, left, device):
     torch.testing.assert_close(loss_and_gradient(ours), (loss, gradient))
 
 
-def test_with_the_fused_loss_in_either_order_and_compiled(device):
+def test_with_the_fused_loss_in_either_order(device):
     expected = loss_and_gradient(convert(tiny("llama", device), train_in=FP8))
     models = [
         convert(tiny("llama", device), train_in=FP8, fuse_loss=True),
         convert(convert(tiny("llama", device), fuse_loss=True), train_in=FP8),
-        torch.compile(convert(tiny("llama", device), train_in=FP8), fullgraph=True, backend="eager"),
     ]
     for model in models:
         assert max(map(error, loss_and_gradient(model), expected)) < SEVERAL
     ids = torch.ones(1, 4, dtype=torch.long, device=device)
-    assert all(model(ids, labels=ids).logits is None and summary(model).fused == 2 for model in models[:2])
+    assert all(model(ids, labels=ids).logits is None and summary(model).fused == 2 for model in models)
 
 
 def test_routers_heads_and_adapters_keep_their_types():
@@ -201,6 +200,12 @@ def test_attention_shares_its_input(family):
     with seen:
         model(torch.ones(1, MANY, dtype=torch.long))
     assert marks == [1 if family == "bert" else 2]  # The second is for the output projection.
+
+
+@pytest.mark.parametrize("how", HOW, ids=str)
+def test_layers_that_share_compile_as_one_graph(how, device):
+    whole, apart, x = projections(Projections, how, device)
+    assert_equal(torch.compile(whole, fullgraph=True, backend="eager")(x), apart(x))
 
 
 def test_threads_keep_their_own_copies(device):

@@ -17,11 +17,12 @@ from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 from gemmery.torch import Experts, GatedMLP, Linear, convert  # noqa: E402
+from gemmery.torch.fp8.rows import Groups  # noqa: E402
 
 FP8 = "float8_e4m3fn"
 KINDS = ["linear", "mlp", "experts"]
 ONE_PRODUCT, SEVERAL = 0.005, 0.02
-"""The first is bf16's rounding. After a product, a last bit may change a code. Not quantising at all would give 0.04."""
+"""The first is bf16's rounding. After a product, a last bit may change a code. No quantising would give 0.04."""
 
 
 def error(found, expected):
@@ -95,6 +96,31 @@ def test_on_the_emulator(kind, sizes):
     with gm.device("emulator", sms=4):
         assert_like_reference(module, inputs, plain)
     wait_for_the_background()
+
+
+def test_each_group_has_the_bits_that_quantising_it_alone_gives(backend):
+    torch.manual_seed(0)
+    device, sizes = "cuda" if backend.name == "cuda" else "cpu", [3, 0, 128, 130, *[0] * 33, 1]
+    x = (torch.randn(40, 150) * 2.0 ** torch.linspace(-130, 120, 40)[:, None]).bfloat16()
+    x[1], x[2, 5], x[3, 140] = 0, torch.nan, -torch.inf
+    index, ends = torch.arange(sum(sizes) + 5, dtype=torch.int32) // 7, torch.tensor(sizes).cumsum(0)
+    with gm.device("emulator") if backend.name == "emulator" else nullcontext():
+        groups = Groups.of(ends.to(device), index.to(device))
+        plain, turned = groups.copies(x.to(device), True, True, index.to(device))
+
+    def assert_same(values, scale, matrix):
+        expected = gm.quantize(matrix, FP8, block=(1, 128))
+        pairs = (values.cpu().float(), expected.values.float()), (scale.cpu(), expected.scale)
+        torch.testing.assert_close(*zip(*pairs, strict=True), rtol=0, atol=0, equal_nan=True)
+
+    rows, start = x[index].index_fill(0, torch.arange(sum(sizes), len(index)), 0), 0
+    assert_same(plain.values, plain.scale, rows)
+    for own, end in zip(rows[: sum(sizes)].split(sizes), groups.padded_ends.tolist(), strict=True):
+        padded = nn.functional.pad(own.T, (0, -len(own) % 128))
+        assert end - start == padded.shape[1]
+        if len(own):
+            assert_same(turned.values[:, start:end], turned.scale[:, start // 128 : end // 128], padded)
+        start = end
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "biased experts"])

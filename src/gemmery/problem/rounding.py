@@ -27,3 +27,9 @@ def _round_to_odd(values: NDArray[np.float64]) -> NDArray[np.float32]:
     nearest = values.astype(np.float32)
     odd = (nearest.view(np.uint32) - (np.abs(nearest) > np.abs(values))) | np.uint32(1)
     return np.where((nearest == values) | np.isnan(values), nearest, odd.view(np.float32))
+
+
+def scale_for(largest: Any, dtype: DType) -> Any:
+    """The f32 scale of a block whose largest finite magnitude this is."""
+    ratio = (largest / largest.dtype.type(dtype.largest)).astype(np.float32)
+    return np.where(largest == 0, 1, np.maximum(ratio, np.finfo(np.float32).tiny))

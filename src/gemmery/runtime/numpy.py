@@ -22,7 +22,7 @@ from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.products.base import ALL, Part
 from gemmery.problem.quantization import Quantization
 from gemmery.problem.quantized import f32_matrix, through_workspace
-from gemmery.problem.rounding import round_to
+from gemmery.problem.rounding import round_to, scale_for
 from gemmery.problem.routines import Routine
 from gemmery.problem.signature import ALPHA
 from gemmery.problem.view import WORKSPACE, View
@@ -75,8 +75,7 @@ def _quantize(job: Quantization, addresses: list[int], numbers: list[float]) -> 
     if job.new_scale:
         if not job.given:
             largest = _block_maxima(job, np.where(np.isfinite(x), np.abs(x), 0))
-            ratio = (largest / x.dtype.type(job.values.dtype.largest)).astype(np.float32)
-            scale = np.where(largest == 0, 1, np.maximum(ratio, np.finfo(np.float32).tiny))
+            scale = scale_for(largest, job.values.dtype)
         if job.values.dtype is I8:
             scale = np.where(_block_maxima(job, np.isnan(x) if job.given else ~np.isfinite(x)), np.nan, scale)
         written = job.new_scale.as_numpy(addresses[job.new_scale.buffer])

@@ -169,11 +169,10 @@ def _mlp(setting: tuple[tuple[Storage, ...], Activation, bool, bool], x: Tensor,
     if quantizes_input and _is_rounded(x):
 
         def epilogue(g: Any, u: Any) -> Any:
-            return gate_function(activation)(g, u)
+            return quantize(gate_function(activation)(g, u), storages[-1].format, block=(1, SCALE_BLOCK))
 
         rows = Scaled(*_rounded(storages[0].format, x))
-        hidden = matmul(rows, (pair[0].mT, pair[1].mT), epilogue=epilogue, out_dtype=torch.float32)
-        hidden = quantize(hidden, storages[-1].format, block=(1, SCALE_BLOCK))
+        hidden = matmul(rows, (pair[0].mT, pair[1].mT), epilogue=epilogue)
         return matmul(hidden, down.mT, out_dtype=autocast_type(x)).reshape(*x.shape[:-1], storages[-1].rows)
     return matmul(hidden_of(activation, in_16_bits(x), pair), down.mT, out_dtype=autocast_type(x))
 

@@ -1,7 +1,8 @@
-"""Whole layers in bf16, beside eager and compiled PyTorch. Each is timed as a loop calls it, unless it says "graph"."""
+"""Whole layers, beside eager and compiled PyTorch in bf16. Each is timed as a loop calls it, unless it says "graph"."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -13,11 +14,15 @@ import gemmery as gm
 from gemmery.cli.benchmark import peers
 from gemmery.cli.benchmark.run import CONTROL, OURS, TOLERANCES, Result
 from gemmery.runtime.cuda.timing import Replay, race
-from gemmery.torch import Experts, GatedMLP, linear_cross_entropy
+from gemmery.torch import Experts, GatedMLP, convert, linear_cross_entropy
 
 _ON_GPU: dict[str, Any] = {"device": "cuda", "dtype": torch.bfloat16}
 WIDTH, HIDDEN, TOP, EXPERTS = 2048, 768, 8, 128
 WARM_UP = 3
+FP8, FP8_TOLERANCE = "float8_e4m3fn", 0.1
+"""Rounding an operand to it costs 0.027 of the norm, and a gated MLP's gradients pass about eight roundings."""
+ROTATING_LAYERS = 12
+"""They take turns, so that no weight stays in the cache."""
 
 Step = Callable[[], list[Any]]
 
@@ -37,11 +42,23 @@ def _plain_experts(x: Any, ids: Any, weights: Any, gate_up: Any, down: Any) -> A
     return torch._grouped_mm(hidden, down.mT, ends).index_select(0, places).view(*ids.shape, -1).sum(dim=1)
 
 
-def measure(name: str, flops: float, steps: dict[str, Step], in_graph: bool = False, calls: int = 1) -> Result:
-    """The first step is the reference. Each holds so many `calls`."""
+def error_of(steps: dict[str, Step]) -> float:
+    """The first step is the reference."""
+    return max(map(peers.relative_error, steps[OURS](), next(iter(steps.values()))()))
+
+
+def measure(
+    name: str,
+    flops: float,
+    steps: dict[str, Step],
+    in_graph: bool = False,
+    calls: int = 1,
+    tolerance: float = TOLERANCES[2],
+) -> Result:
+    """Each step holds so many `calls`."""
     peers.release_memory()
     steps = steps | {CONTROL: next(iter(steps.values()))}
-    error, stream = max(map(peers.relative_error, steps[OURS](), steps[CONTROL]())), torch.cuda.current_stream()
+    error, stream = error_of(steps), torch.cuda.current_stream()
     for step in [*steps.values()] * WARM_UP:
         step()
     times = race(
@@ -49,7 +66,7 @@ def measure(name: str, flops: float, steps: dict[str, Step], in_graph: bool = Fa
     )
     times = {name: time / calls for name, time in times.items()}
     name += ", graph" * in_graph
-    result = Result(name, "several", error, error <= TOLERANCES[2], times[OURS], flops / times[OURS] / 1e6)
+    result = Result(name, "several", error, error <= tolerance, times[OURS], flops / times[OURS] / 1e6)
     result.compare(times)
     return result
 
@@ -69,10 +86,34 @@ def _training(ours: Callable[[], Any], plain: Callable[..., Any], inputs: Sequen
     return {name: partial(step, forward) for name, forward in (forwards | {OURS: ours}).items()}
 
 
-def gated_mlp(tokens: int = 8192, width: int = 4096, hidden: int = 14336) -> Result:
-    x, layer = torch.randn(tokens, width, **_ON_GPU, requires_grad=True), GatedMLP(width, hidden, **_ON_GPU)
-    steps = _training(lambda: layer(x), _plain_mlp, [x, *layer.parameters()])
-    return measure(f"gated MLP: {tokens} tokens, {width} wide, {hidden} hidden", 18 * tokens * width * hidden, steps)
+def gated_mlp_steps(tokens: int, width: int, hidden: int, train_in: str | None, device: str) -> dict[str, Step]:
+    like = _ON_GPU | {"device": device}
+    x, layer = torch.randn(tokens, width, **like, requires_grad=True), GatedMLP(width, hidden, **like)
+    convert(layer, train_in=train_in)
+    return _training(lambda: layer(x), _plain_mlp, [x, *layer.parameters()])
+
+
+def gated_mlp(tokens: int = 8192, width: int = 4096, hidden: int = 14336, train_in: str | None = None) -> Result:
+    name = f"gated MLP{' in fp8' * bool(train_in)}: {tokens} tokens, {width} wide, {hidden} hidden"
+    steps = gated_mlp_steps(tokens, width, hidden, train_in, "cuda")
+    return measure(name, 18 * tokens * width * hidden, steps, tolerance=FP8_TOLERANCE if train_in else TOLERANCES[2])
+
+
+def quantized_layer_steps(tokens: int, width: int, device: str) -> dict[str, Step]:
+    like = _ON_GPU | {"device": device}
+    stock = [torch.nn.Linear(width, width, False, **like).requires_grad_(False) for _ in range(ROTATING_LAYERS)]
+    ours = [convert(copy.deepcopy(layer), quantize_to=FP8) for layer in stock]
+    inputs = [torch.randn(tokens, width, **like) for _ in stock]
+
+    def step(layers: Sequence[Any]) -> list[Any]:
+        return [layer(x) for layer, x in zip(layers, inputs, strict=True)]
+
+    return {"eager": partial(step, stock), OURS: partial(step, ours)}
+
+
+def quantized_layer(tokens: int, width: int = 4096) -> Result:
+    name, steps = f"fp8 layer: {tokens}x{width}x{width}, forward", quantized_layer_steps(tokens, width, "cuda")
+    return measure(name, 2 * tokens * width**2, steps, True, ROTATING_LAYERS, FP8_TOLERANCE)
 
 
 def _routed(tokens: int) -> list[Any]:
@@ -121,6 +162,8 @@ def nearest_centres(points: int = 1 << 20, centres: int = 1024, width: int = 64)
 
 CASES: list[Callable[[], Result]] = [
     gated_mlp,
+    partial(gated_mlp, train_in=FP8),
+    *(partial(quantized_layer, tokens) for tokens in (1, 4096)),
     *(partial(experts, tokens) for tokens in (4096, 32768)),
     *(partial(decoding_experts, in_graph) for in_graph in (True, False)),
     partial(loss, 8192, 4096, 128256),

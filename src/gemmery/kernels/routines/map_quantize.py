@@ -20,7 +20,7 @@ from gemmery.problem.dtypes import BF16, E4M3, F32, DType
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.mapping import COLUMN, COLUMNS, INDEX, MATRIX, ROWS, SCALES, SPANS, SUMS, Target
 from gemmery.problem.problem import SCALE_BLOCK
-from gemmery.problem.rounding import round_to
+from gemmery.problem.rounding import round_to, scale_for
 from gemmery.problem.routines import Routine
 
 THREADS, RUN = 256, 16
@@ -153,8 +153,7 @@ def emit(launches: LaunchList, routine: Routine) -> None:
 def _quantized(lines: Any) -> tuple[Any, Any]:
     """Of a matrix of whole blocks. The scales come transposed."""
     blocks = round_to(lines, BF16).astype(np.float32).reshape(len(lines), lines.shape[1] // SCALE_BLOCK, SCALE_BLOCK)
-    largest = np.where(np.isfinite(blocks), np.abs(blocks), 0).max(axis=-1, keepdims=True)
-    scales = np.where(largest == 0, 1, np.maximum(largest / np.float32(E4M3.largest), np.finfo(np.float32).tiny))
+    scales = scale_for(np.where(np.isfinite(blocks), np.abs(blocks), 0).max(axis=-1, keepdims=True), E4M3)
     return round_to(blocks / scales, E4M3).reshape(lines.shape), scales[..., 0].T
 
 

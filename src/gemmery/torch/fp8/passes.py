@@ -172,8 +172,11 @@ def gated_backward(setting: Setting, rows: Rows, saved: Sequence[Tensor], dy: Co
         return [None] * len(first) if results is None else results.parts(2) if len(first) == 2 else [results.whole]
 
     matrices = rows.product(dy.plain, down, BETWEEN), *Results(both, down.shape[-2]).parts(2)
-    targets = [(ROWS, (0, 1) if of_x.needed else ()), (COLUMNS, (0, 1) if learns else ())]
-    targets.append((SUMS, (2,) if setting.needs_extra else ()))
+    targets = (
+        (ROWS, (0, 1) if of_x.needed else ()),
+        (COLUMNS, (0, 1) if learns else ()),
+        (SUMS, (2,) if setting.needs_extra else ()),
+    )
     plain, turned, sums = quantized_results(function, matrices, targets, columns=shares, spans=rows.spans)
     dx = None
     for part, weight in zip(for_each_weight(plain), first, strict=True):
