@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
+from harness import wait_for_the_background
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -206,6 +207,16 @@ def test_attention_shares_its_input(family):
 def test_layers_that_share_compile_as_one_graph(how, device):
     whole, apart, x = projections(Projections, how, device)
     assert_equal(torch.compile(whole, fullgraph=True, backend="eager")(x), apart(x))
+
+
+@pytest.mark.parametrize("how", HOW, ids=str)
+def test_layers_that_share_are_replayed(how, device, monkeypatch):
+    whole, _, x = projections(Projections, how, device)
+    whole(x)
+    wait_for_the_background()
+    expected, *_ = (whole(x) for _ in range(4))
+    monkeypatch.setattr("gemmery.runtime.pipeline.request_of", None)
+    assert_equal(whole(x), expected)
 
 
 def test_threads_keep_their_own_copies(device):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from gemmery.errors import ShapeError
 from gemmery.expr.program import Program
 from gemmery.problem.dtypes import dtype_of
-from gemmery.problem.mapping import mapped_shapes, tiled_shapes
+from gemmery.problem.map_quantize import quantized_shapes, tiled_shapes
 from gemmery.problem.products.base import Shape
 from gemmery.problem.signature import Signature
 from gemmery.problem.view import View
@@ -26,7 +26,7 @@ _SHAPES: dict[str, Callable[..., Sequence[Shape]]] = {
     COMBINE: lambda rows, places: [(places[0], rows[1])],
     ROW_DOTS: lambda x, w, picks: [picks],
     GROUP_TILES: tiled_shapes,
-    MAP_QUANTIZE: mapped_shapes,
+    MAP_QUANTIZE: quantized_shapes,
 }
 """From those of the inputs, and then the settings. A routine that works in place is given its outputs instead."""
 _FLAT = (ROUTE, COMBINE)

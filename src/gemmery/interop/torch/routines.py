@@ -14,7 +14,7 @@ from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import needs_gradient
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.tensors import PLAIN
-from gemmery.problem.mapping import COLUMN, INDEX, MATRIX, SCALES, SPANS, SUMS, Target
+from gemmery.problem.map_quantize import COLUMN, INDEX, MATRIX, SCALES, SPANS, SUMS, Target
 from gemmery.problem.operands import Scaled
 from gemmery.problem.routines import COLUMN_SUMS, COMBINE, GROUP_TILES, MAP_QUANTIZE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
 from gemmery.problem.signature import ROUTINE, Signature
@@ -67,7 +67,7 @@ def map_quantize(
     index: Tensor | None = None,
     spans: Tensor | None = None,
 ) -> list[Any]:
-    """The arrays of problem/mapping.py, for function(*matrices, *columns). A matrix may be Scaled in 1x128 blocks."""
+    """The arrays of problem/map_quantize.py, for function(*matrices, *columns). A matrix may be Scaled in 1x128 blocks."""
     given: list[tuple[str, Tensor]] = []
     for each in matrices:
         given += [(MATRIX, each.values), (SCALES, each.scale)] if type(each) is Scaled else [(MATRIX, each)]

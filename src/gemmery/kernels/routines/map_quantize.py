@@ -1,4 +1,4 @@
-"""Quantises the results of an element-wise program to e4m3: see map_quantize.cuh and problem/mapping.py."""
+"""Quantises an element-wise program's results to e4m3: see map_quantize.cuh and problem/map_quantize.py."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gemmery.kernels.source import Definitions, Source, define_struct, structs
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import BF16, E4M3, F32, DType
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
-from gemmery.problem.mapping import COLUMN, COLUMNS, INDEX, MATRIX, ROWS, SCALES, SPANS, SUMS, Target
+from gemmery.problem.map_quantize import COLUMN, COLUMNS, INDEX, MATRIX, ROWS, SCALES, SPANS, SUMS, Target
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.problem.rounding import round_to, scale_for
 from gemmery.problem.routines import Routine

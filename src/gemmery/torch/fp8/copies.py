@@ -14,7 +14,7 @@ from torch import Tensor
 from gemmery.api.quantizing import quantize
 from gemmery.interop import is_column_major
 from gemmery.interop.torch.routines import map_quantize
-from gemmery.problem.mapping import COLUMNS, ROWS, SUMS, Target, blocks_of
+from gemmery.problem.map_quantize import COLUMNS, ROWS, SUMS, Target, blocks_of
 from gemmery.problem.operands import Scaled
 from gemmery.problem.problem import SCALE_BLOCK
 

@@ -19,7 +19,7 @@ from gemmery.interop.torch.autocast import autocast_type
 from gemmery.interop.torch.autograd import Passes, differentiated
 from gemmery.interop.torch.routines import column_sums
 from gemmery.interop.torch.tensors import PLAIN
-from gemmery.problem.mapping import COLUMNS, ROWS, SUMS
+from gemmery.problem.map_quantize import COLUMNS, ROWS, SUMS
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.torch.activations import Gate, gate_function
 from gemmery.torch.fp8.copies import Copies, Results, arrays_of, copies_of_weight, operands_of, quantized_results

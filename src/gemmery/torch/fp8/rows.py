@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmery.api.products import matmul, ragged_matmul
 from gemmery.interop.torch.routines import column_sums, group_tiles
-from gemmery.problem.mapping import COLUMNS, ROWS
+from gemmery.problem.map_quantize import COLUMNS, ROWS
 from gemmery.problem.operands import Scaled
 from gemmery.torch.fp8.copies import Copies, copies_of, quantized_results
 

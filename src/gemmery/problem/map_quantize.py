@@ -35,7 +35,7 @@ def tiled_shapes(ends: Shape, rows: Shape) -> list[Shape]:
     return [(rows[0] // SCALE_BLOCK + ends[0] + 1, 4), ends]
 
 
-def mapped_shapes(*given: Any) -> list[Shape]:
+def quantized_shapes(*given: Any) -> list[Shape]:
     *inputs, roles, targets = given
     named = dict(zip(roles, inputs, strict=True))
     rows, across = named.get(INDEX, inputs[0])[0], blocks_of(inputs[0][1])
