@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers.integrations import moe
@@ -71,8 +70,9 @@ def _gate_of_gpt_oss(module: Any) -> Gate | None:
     return None
 
 
-@dataclass(frozen=True)
-class _ClampedGate:
+class _ClampedGate(NamedTuple):
+    """Equal for equal numbers, so that it can key a shortcut."""
+
     alpha: float
     limit: float
 

@@ -216,7 +216,8 @@ template <class Accumulators> struct FragmentStore {
   template <int I, class Take> DEVICE void compute(const Window& window, Accumulators& accumulators,
                                                    Arguments& arguments, u32 boxes, bool inside, Take take) const {
     using P = Place<I>;
-    if (window.fill != Fill::NONE || !inside) {
+    constexpr bool SELECTS = Epilogue::ARRAYS == 1;  // With the fullest tiles, a branch for `fill` would spill.
+    if ((!SELECTS && window.fill != Fill::NONE) || !inside) {
 #pragma unroll
       for (int i = 0; i < P::PAIRS; ++i) take(i, window.filled<2>());
       return;
@@ -226,7 +227,7 @@ template <class Accumulators> struct FragmentStore {
     for (int i = 0; i < P::PAIRS; ++i) {
       ArgumentRuns<2> runs;
       arguments[I].read(runs, i, arguments[P::BLOCK * ACROSS]);
-      take(i, window.apply<2, false>(pair(accumulators, 2 * P::BLOCK + i % 2, P::COLUMN / 4 + i / 2 * 2), runs));
+      take(i, window.apply<2, SELECTS>(pair(accumulators, 2 * P::BLOCK + i % 2, P::COLUMN / 4 + i / 2 * 2), runs));
     }
   }
 

@@ -15,7 +15,7 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     sms = kernels.clusters / kernels.resident
     sharing = np.minimum(kernels.resident, np.ceil(situation.items / sms))
     fragments, eights = kernels.slots * kernels.k / kernels.slices / 16, kernels.m / 8  # Of one warp.
-    warps = np.ceil(kernels.warps * sharing / 4) / sharing  # Of the fullest scheduler.
+    warps = np.ceil(kernels.warps / 4)  # Of the fullest scheduler.
     decoding = own.decoding * fragments * kernels.decoding + kernels.promoted * kernels.slots * kernels.m / 2
     tensor = fragments * np.where(kernels.wgmma, own.wgmma_issue + own.wgmma * kernels.m / 2, own.mma * eights)
     loaded = kernels.a_bytes * np.minimum(1, situation.loaded_rows / kernels.m) + kernels.b_bytes

@@ -223,7 +223,7 @@ class MixedSpec(KernelSpec):
             "warps": self.math_warps,
             "slices": self.warps[2],
             "slots": self.slots,
-            "decoding": decoders.instructions_of(self.operands.b, self.slice),
+            "decoding": decoders.instructions_of(self.operands.b, self.slice, self.fragments),
             "copies": self.copy_accesses([0] * self.thread_loads + [1] * (not self.uses_tma)),
             "crowds": self.resident_blocks == 1,
         }

@@ -22,17 +22,20 @@ class Decoder(NamedTuple):
     """About so many for a thread's eight weights."""
     group_instructions: float = 0
     """And for each record."""
+    branch_instructions: float = 0
+    """What its test for scales that are not plain costs, each time that it decodes."""
 
 
-_OF_CODES = {INT4: Decoder("int4", 15, 4), MXFP4: Decoder("mxfp4", 15, 5), NVFP4: Decoder("nvfp4", 15, 6)}
+_OF_CODES = {INT4: Decoder("int4", 15, 4), MXFP4: Decoder("mxfp4", 15, 3, 10), NVFP4: Decoder("nvfp4", 15, 6)}
 _OF_BYTES = {I8: Decoder("bytes", 22), E4M3: Decoder("bytes", 22), E5M2: Decoder("bytes", 22)}
 
 
-def instructions_of(load: Load, depth: int) -> float:
+def instructions_of(load: Load, depth: int, fragments: int) -> float:
     if not load.coding:
         return _OF_BYTES[load.source].instructions
     own = _OF_CODES[load.coding.format]
-    return own.instructions + own.group_instructions * 16 / math.gcd(load.coding.group, depth)
+    records = 16 / math.gcd(load.coding.group, depth)
+    return own.instructions + own.group_instructions * records + own.branch_instructions / fragments
 
 
 def _digits(bits: tuple[int, ...]) -> int:
