@@ -208,11 +208,11 @@ DEVICE void arrive_after_copies(u32 barrier) {
 #endif
 // Waits until the phase of this parity has ended.
 DEVICE void wait(u32 barrier, u32 parity) {
-  asm volatile(
-      "{.reg .pred done;\nretry:\nmbarrier." POLL ".parity.shared::cta.b64 done, [%0], %1;\n"
-      "@!done bra retry;}" ::"r"(barrier),
-      "r"(parity)
-      : "memory");
+  asm volatile("{.reg .pred done;\nretry:\nmbarrier." POLL
+               ".parity.shared::cta.b64 done, [%0], %1;\n"
+               "@!done bra retry;}" ::"r"(barrier),
+               "r"(parity)
+               : "memory");
 }
 
 // ---- TMA. Coordinates go from the innermost axis outwards.

@@ -1,7 +1,7 @@
 // The work item: all that a scheduler tells a mainloop and an epilogue.
 //
-// A scheduler is a struct with `TileScheduler(const Params&)` and `bool next(Work&)`. Whole warps call it, and every warp
-// of a block gets the same items in the same order. Mainloops know it as `Scheduler`, which may wrap it.
+// A scheduler is a struct with `TileScheduler(const Params&)` and `bool next(Work&)`. Whole warps call it, and every
+// warp of a block gets the same items in the same order. Mainloops know it as `Scheduler`, which may wrap it.
 
 #include <Params>
 #include <Scheduling>
@@ -30,6 +30,8 @@ struct Work {
 DEVICE u32 lane() { return ptx::thread() % WARP; }
 // Through a shuffle, so that the compiler knows it to be uniform.
 DEVICE u32 warp() { return ptx::shuffle(ptx::thread() / WARP, 0); }
+// Likewise, so that the compiler keeps it in a register, and does not work it out again in every step.
+DEVICE u32 kept(u32 value) { return ptx::shuffle(value, lane()); }
 
 DEVICE u64 address_of(const Matrix& matrix, const Batch& batch, int row, int column) {
   u64 address = matrix.address + row * matrix.row_stride + column * matrix.column_stride;

@@ -152,7 +152,8 @@ struct Window {
     offer<N>(sink, row, column, accumulators, arguments);
   }
 
-  template <int N, class Sink> DEVICE void offer(Sink& sink, int row, int column, const AccumulatorRuns<N>& accumulators,
+  template <int N, class Sink> DEVICE void offer(Sink& sink, int row, int column,
+                                                 const AccumulatorRuns<N>& accumulators,
                                                  const ArgumentRuns<N>& arguments) const {
     const ResultRuns<N> results = apply<N>(accumulators, arguments);
     static_for<Epilogue::OUTPUTS>([&](auto o) {

@@ -5,6 +5,7 @@
 
 #include <Operands>
 #include <Pipeline>
+
 #include "schedulers/order.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;

@@ -16,6 +16,13 @@ template <class Operand> DEVICE u32 tile_offset(u32 mn, u32 k) {
   return (along / Operand::LINE * Operand::LINES + line) * Operand::PITCH + (within ^ swizzle);
 }
 
+// An address in a K-major tile, moved down by a multiple of 8 lines and along by `k`, whose bits its own K must lack.
+// The tile starts the swizzle anew, so a move along the line is one exclusive or.
+template <class Operand> DEVICE u32 moved(u32 address, u32 down, u32 k) {
+  const u32 bytes = k % Operand::LINE * sizeof(typename Operand::Element);
+  return (address ^ (bytes & ~15u)) + bytes % 16 + tile_offset<Operand>(down, k / Operand::LINE * Operand::LINE);
+}
+
 template <class Operand, int COPIERS> struct Copier {
   using Source = typename Operand::Source;
   using Element = typename Operand::Element;

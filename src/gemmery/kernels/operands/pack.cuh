@@ -4,9 +4,10 @@
 //
 // The source is `problem.a`, of m by k elements. The target is `problem.b[0]`, of m by n, padded with zeros.
 
+#include <A>
 #include <Block>
 #include <Writer>
-#include <A>
+
 #include "operands/copy.cuh"
 #include "schedulers/order.cuh"
 

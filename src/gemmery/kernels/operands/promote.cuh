@@ -4,10 +4,11 @@
 // `Accumulators` is a mainloop's accumulators. A thread holds ROWS x COLUMNS of them for each product, at
 // row `first_row + row(r)` and column `first_column + column(c)` of the tile.
 
-#include <Operands>
 #include <A>
 #include <B>
 #include <Epilogue>
+#include <Operands>
+
 #include "work.cuh"
 
 constexpr bool BOTH_SCALED = A::SCALE_GRAIN && B::SCALE_GRAIN;

@@ -9,6 +9,7 @@
 
 #include <Block>
 #include <Quantizing>
+
 #include "schedulers/order.cuh"
 
 using Source = Quantizing::Source;

@@ -8,7 +8,9 @@
 #include "mainloops/ring.cuh"
 #include "operands/fetch.cuh"
 
-DEVICE u32 side_of(const Ring& ring) { return ptx::shared_base() + Pipeline::SIDE_OFFSET + ring.stage * Pipeline::SIDE_BYTES; }
+DEVICE u32 side_of(const Ring& ring) {
+  return ptx::shared_base() + Pipeline::SIDE_OFFSET + ring.stage * Pipeline::SIDE_BYTES;
+}
 
 // A line of `B` holds several rows of weights, padded along K.
 struct Lines {

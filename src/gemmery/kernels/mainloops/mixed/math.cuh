@@ -24,10 +24,10 @@ struct Accumulators {
 DEVICE void sum(Ring& ring, int steps, u32 math_warp, Accumulators& total) {
   constexpr int RUN = 16 * Decoding::FRAGMENTS;
   constexpr bool OVERLAPS_STEPS = Pipeline::WGMMA && !Operands::PROMOTED;
-  auto band = [&](int slot) {
-    return slot / Pipeline::BANDS * (Tile::N / 16) + math_warp % WARPS_N * Pipeline::BANDS + slot % Pipeline::BANDS;
-  };
   const u32 slice = Pipeline::SLICES == 1 ? 0 : math_warp / WARPS_N;
+  const u32 activations = activations_offset(slice * Decoding::SLICE);
+  const Decoder::Place place(math_warp % WARPS_N * Pipeline::BANDS, slice);
+  auto band = [](int slot) { return slot / Pipeline::BANDS * (Tile::N / 16) + slot % Pipeline::BANDS; };
   Ring previous;
   Fragments fragments[2];
 #pragma unroll 1
@@ -39,15 +39,15 @@ DEVICE void sum(Ring& ring, int steps, u32 math_warp, Accumulators& total) {
     for (int k = 0; k < Decoding::SLICE; k += RUN) {
 #pragma unroll
       for (int slot = 0; slot < SLOTS; ++slot)
-        decoders[slot].decode(ring.tiles(), side_of(ring), band(slot), slice, k, fragments[k / RUN % 2][slot]);
-      multiply(ring.tiles() + tile_offset<A>(0, slice * Decoding::SLICE), k, fragments[k / RUN % 2], (Operands::PROMOTED ? own : total).slots);
+        decoders[slot].decode(ring.tiles(), side_of(ring), place, band(slot), k, fragments[k / RUN % 2][slot]);
+      multiply(ring.tiles() + activations, k, fragments[k / RUN % 2], (Operands::PROMOTED ? own : total).slots);
       if (OVERLAPS_STEPS && k == 0 && step > 0) previous.release();
     }
     if constexpr (Operands::PROMOTED) {
       finish(own.slots);
 #pragma unroll
       for (int slot = 0; slot < SLOTS; ++slot) {
-        const Floats scales = Decoder::scales(side_of(ring), band(slot), slice);
+        const Floats scales = Decoder::scales(side_of(ring), place, band(slot));
 #pragma unroll
         for (int i = 0; i < Tile::M / 2; ++i)
           total.slots[slot][i] = fmaf(own.slots[slot][i], scales[i / 2 % 2], total.slots[slot][i]);

@@ -5,13 +5,16 @@
 #include "mainloops/mixed/slots.cuh"
 #include "operands/copy.cuh"
 
-DEVICE void multiply(u32 stage, int k, const Fragments& fragments, Sums (&slots)[SLOTS]) {
+// Of the line that this lane names to ldmatrix, in a stage.
+DEVICE u32 activations_offset(u32 k) { return kept(A::OFFSET + tile_offset<A>(lane() % 8, k + lane() / 8 * 8)); }
+
+DEVICE void multiply(u32 origin, int k, const Fragments& fragments, Sums (&slots)[SLOTS]) {
   using Activations = Vector<Vector<u32, 2>, 2>;  // 8 rows by 32 of K.
 #pragma unroll
   for (int first = 0; first < Decoding::FRAGMENTS; first += 2)
 #pragma unroll
     for (int row = 0; row < Tile::M; row += 8) {
-      const u32 line = stage + A::OFFSET + tile_offset<A>(row + lane() % 8, k + 16 * first + lane() / 8 * 8);
+      const u32 line = moved<A>(origin, row, k + 16 * first);
       const auto activations = bit_cast<Activations>(ptx::load_matrices<4, false>(line));
 #pragma unroll
       for (int i = 0; i < 2 * SLOTS; ++i) {

@@ -10,13 +10,15 @@ DEVICE bool add_slices(u32 math_warp, Sums (&slots)[SLOTS]) {
   constexpr u32 RUNS = SLOTS * Tile::M / 8;
   const bool first = math_warp < WARPS_N;
   auto place = [](u32 warp, u32 run) {
-    return ptx::shared_base() + Pipeline::SLICES_OFFSET + (((warp - WARPS_N) * RUNS + run) * WARP + lane()) * sizeof(Run);
+    return ptx::shared_base() + Pipeline::SLICES_OFFSET +
+           (((warp - WARPS_N) * RUNS + run) * WARP + lane()) * sizeof(Run);
   };
   auto own = [&](u32 run) { return &slots[run % SLOTS][run / SLOTS * 4]; };
   auto meet = [&] { ptx::sync_named(1 + math_warp % WARPS_N, Pipeline::SLICES * WARP); };
   if (!first) {
 #pragma unroll
-    for (u32 i = 0; i < RUNS; ++i) ptx::store_shared(place(math_warp, i), Run{own(i)[0], own(i)[1], own(i)[2], own(i)[3]});
+    for (u32 i = 0; i < RUNS; ++i)
+      ptx::store_shared(place(math_warp, i), Run{own(i)[0], own(i)[1], own(i)[2], own(i)[3]});
   }
   meet();
   if (first) {

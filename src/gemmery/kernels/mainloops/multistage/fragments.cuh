@@ -3,9 +3,10 @@
 // `Operand::mn(lane, value)` and `Operand::k(lane, value)` are generated from the instruction's
 // layout. They say which element of the instruction's tile each of a thread's values is.
 
-#include <Operands>
 #include <A>
 #include <B>
+#include <Operands>
+
 #include "operands/copy.cuh"
 
 template <class Operand> struct Fragments {

@@ -2,6 +2,7 @@
 // epilogue hides behind another's mainloop.
 
 #include <Scheduler>
+
 #include "mainloops/multistage/pipeline.cuh"
 
 KERNEL(Params) {

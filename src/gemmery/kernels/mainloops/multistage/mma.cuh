@@ -1,6 +1,7 @@
 // The mma mainloop's multiplication: mma.sync instructions over a warp's tile.
 
 #include <C>
+
 #include "mainloops/multistage/fragments.cuh"
 
 // Back and forth, so that each instruction shares an operand with the one before it.

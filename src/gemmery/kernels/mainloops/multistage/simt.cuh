@@ -1,6 +1,7 @@
 // The simt mainloop's multiplication: an outer product in each thread's own registers.
 
 #include <C>
+
 #include "mainloops/multistage/fragments.cuh"
 
 DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }

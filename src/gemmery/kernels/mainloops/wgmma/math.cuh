@@ -81,7 +81,8 @@ struct Mainloop {
       load(a);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int block = 0; block < Accumulators::BLOCKS; ++block) multiply(accumulators.blocks[block], a, block, step > 0);
+      for (int block = 0; block < Accumulators::BLOCKS; ++block)
+        multiply(accumulators.blocks[block], a, block, step > 0);
       ptx::wgmma_commit();
       ptx::wgmma_wait<!Pipeline::A_IN_REGISTERS>();
       if (Pipeline::A_IN_REGISTERS) ring.release();
@@ -125,7 +126,8 @@ struct Mainloop {
         scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int own = 0; own < Accumulators::VALUES; ++own) {
-            const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own, p = i / (2 * Accumulators::COLUMNS);
+            const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own,
+                      p = i / (2 * Accumulators::COLUMNS);
             const int r = block / Accumulators::ACROSS * 2 + i % 2, c = i / 2 % Accumulators::COLUMNS;
             promote(p, r, c, accumulators[Accumulators::index(p, r, c) % Accumulators::VALUES]);
           }

@@ -25,20 +25,28 @@ struct Decoder {
     }
   }
 
-  DEVICE void decode(u32 stage, u32, u32 band, u32 slice, int k, Fragment (&fragments)[Decoding::FRAGMENTS]) const {
+  struct Place {
+    u32 rows[2], scales[2];
+
+    DEVICE Place(u32 band, u32 slice) {
 #pragma unroll
-    for (int i = 0; i < 4 * Decoding::FRAGMENTS; ++i) {
-      // A stage starts the swizzle anew, so a move along the line is one exclusive or.
-      const u32 first = stage + B::OFFSET + tile_offset<B>(row(band, i % 2), slice * Decoding::SLICE + lane() % 4 * 2);
-      const u32 along = k + i / 4 * 16;
-      const u32 address = (first ^ along % B::LINE) + tile_offset<B>(0, along / B::LINE * B::LINE + i / 2 % 2 * 8);
-      fragments[i / 4][i % 4] = widened<B::Element>(load<u16>(address));
+      for (int i = 0; i < 2; ++i) {
+        rows[i] = kept(B::OFFSET + tile_offset<B>(row(band, i), slice * Decoding::SLICE + lane() % 4 * 2));
+        scales[i] = 4 * (ALL_ROWS * slice + row(band, i));
+      }
     }
+  };
+
+  DEVICE void decode(u32 stage, u32, const Place& place, int band, int k,
+                     Fragment (&fragments)[Decoding::FRAGMENTS]) const {
+#pragma unroll
+    for (int i = 0; i < 4 * Decoding::FRAGMENTS; ++i)
+      fragments[i / 4][i % 4] =
+          widened<B::Element>(load<u16>(moved<B>(stage + place.rows[i % 2], 16 * band, k + i / 2 * 8)));
   }
 
-  static DEVICE Floats scales(u32 side, u32 band, u32 slice) {
-    side += 4 * ALL_ROWS * slice;
-    return {load<float>(side + 4 * row(band, 0)), load<float>(side + 4 * row(band, 1))};
+  static DEVICE Floats scales(u32 side, const Place& place, int band) {
+    return {load<float>(side + place.scales[0] + 64 * band), load<float>(side + place.scales[1] + 64 * band)};
   }
 };
 
@@ -56,8 +64,8 @@ struct Side {
         const u32 i = first + ptx::thread() % Decoding::SIDE_COPIERS, row = i % ALL_ROWS;
         const int column = min_of<int>(k + i / ALL_ROWS * Decoding::SLICE, work.k_end - 1);
         if (i < COUNT)
-          copy_scale<B::Scale>(side + 4 * i, scale_address<B>(work, 1 + row / Tile::N, work.n + row % Tile::N,
-                                                              work.problem->n, column));
+          copy_scale<B::Scale>(
+              side + 4 * i, scale_address<B>(work, 1 + row / Tile::N, work.n + row % Tile::N, work.problem->n, column));
       }
     }
   }

@@ -21,7 +21,8 @@ struct Group {
     else high = pair_of(scales);
     low = pair_of({scales[0] - floats_of(high)[0], scales[1] - floats_of(high)[1]});
     if constexpr (Decoding::ZEROS)
-      minus_zeros = ptx::mask_or(load<u8>(record + 16 * u32(sizeof(Scale)) + row / 2) * 0x1001, twice(15), SIGNS | RULER);
+      minus_zeros =
+          ptx::mask_or(load<u8>(record + 16 * u32(sizeof(Scale)) + row / 2) * 0x1001, twice(15), SIGNS | RULER);
   }
 
   DEVICE bool is_plain() const {

@@ -1,7 +1,7 @@
 // The decoder of 4-bit weights in a stage of shared memory. `B` is their codes, with a line for each band.
 //
-// A decoder serves one band for one slice of a step, and is asked for its fragments in order. `Side` copies the stage's side
-// arrays, with SIDE_COPIERS threads.
+// A decoder serves one band for one slice of a step, and is asked for its fragments in order. `Side` copies the stage's
+// side arrays, with SIDE_COPIERS threads.
 
 #include <B>
 #include <Operands>
@@ -20,18 +20,28 @@ struct Decoder {
   // Whether this thread has its two rows the other way round.
   static DEVICE bool swaps_rows() { return false; }
 
-  DEVICE void decode(u32 stage, u32 side, u32 band, u32 slice, int k, Fragment (&fragments)[COUNT]) {
-    stage += B::OFFSET + tile_offset<B>(band, slice * Decoding::SLICE) + 16 * lane();
-    side += band * BAND_SIDE_BYTES + slice * (Decoding::SLICE / Decoding::GRAIN) * Decoding::RECORD_BYTES;
-    if (k % 64 == 0) words = load<Vector<u32, 4>>(stage + tile_offset<B>(0, k));
+  // Of a thread's share of its warp's first band and its slice, in a stage and in the side arrays.
+  struct Place {
+    u32 codes, records, row;
+
+    DEVICE Place(u32 band, u32 slice)
+        : codes(kept(B::OFFSET + tile_offset<B>(band, slice * Decoding::SLICE) + 16 * lane())),
+          records(kept(band * BAND_SIDE_BYTES + slice * (Decoding::SLICE / Decoding::GRAIN) * Decoding::RECORD_BYTES)),
+          row(kept(lane() / 4 * 2)) {}
+  };
+
+  // `band` counts from the place's.
+  DEVICE void decode(u32 stage, u32 side, const Place& place, int band, int k, Fragment (&fragments)[COUNT]) {
+    side += place.records + band * BAND_SIDE_BYTES;
+    if (k % 64 == 0) words = load<Vector<u32, 4>>(stage + place.codes + tile_offset<B>(band, k));
 #pragma unroll
     for (int i = 0; k % Decoding::GRAIN == 0 && i < GROUPS; ++i)
-      groups[i] = {side + (k / Decoding::GRAIN + i) * Decoding::RECORD_BYTES, lane() / 4 * 2};
+      groups[i] = {side + (k / Decoding::GRAIN + i) * Decoding::RECORD_BYTES, place.row};
     decode_words(&words[k % 64 / 16], groups, fragments);
   }
 
   // What a step's sums must still be multiplied by, if they are promoted.
-  static DEVICE Floats scales(u32, u32, u32) { return {1, 1}; }
+  static DEVICE Floats scales(u32, const Place&, int) { return {1, 1}; }
 };
 
 // Each band has a few threads of its own. Records past the edge are zeros.
@@ -65,6 +75,7 @@ struct Side {
     if (band >= BANDS || k >= k_end) return;
     const u32 last = record_offset(records, min_of(end, k_end) - 1);
 #pragma unroll 1
-    for (u32 at = record_offset(records, k) + 128 * own; at <= last; at += 128 * LANES) ptx::prefetch_early(address + at);
+    for (u32 at = record_offset(records, k) + 128 * own; at <= last; at += 128 * LANES)
+      ptx::prefetch_early(address + at);
   }
 };

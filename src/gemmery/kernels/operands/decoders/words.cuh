@@ -12,7 +12,8 @@ DEVICE void decode_words(const u32* words, const Group (&groups)[GROUPS], Fragme
   for (const Group& group : groups) plain &= group.is_plain();
   if (__builtin_expect(plain, true)) {
 #pragma unroll
-    for (int i = 0; i < 4 * COUNT; ++i) fragments[i / 4][i % 4] = groups[i / 4 * GROUPS / COUNT].quick(words[i / 4], i % 4);
+    for (int i = 0; i < 4 * COUNT; ++i)
+      fragments[i / 4][i % 4] = groups[i / 4 * GROUPS / COUNT].quick(words[i / 4], i % 4);
   } else {
 #pragma unroll
     for (int i = 0; i < 4 * COUNT; ++i)

@@ -139,7 +139,9 @@ inline u32 to_bf16_pair(float low, float high) {
 }
 // The product is exact in a float. So is the sum, wherever kernels use this.
 template <bool F16> u32 fma_pair(u32 a, u32 b, u32 c) {
-  auto half = [](u32 pair, int i) { return F16 ? f16_to_float(pair >> 16 * i) : bit_cast<float>(pair >> 16 * i << 16); };
+  auto half = [](u32 pair, int i) {
+    return F16 ? f16_to_float(pair >> 16 * i) : bit_cast<float>(pair >> 16 * i << 16);
+  };
   const float low = fmaf(half(a, 0), half(b, 0), half(c, 0)), high = fmaf(half(a, 1), half(b, 1), half(c, 1));
   return F16 ? to_f16_pair(low, high) : to_bf16_pair(low, high);
 }
