@@ -174,6 +174,7 @@ def other_calls(dtype, mainloop):
         "partitioned": (gm.partitioned_matmul, (x, w, 3), {}),
         "grouped": (gm.grouped_matmul, ([x, x[:512]], [w, w]), {}),
         "residual": (gm.matmul, (x, w), {"epilogue": lambda s, b, r: gm.ops.gelu(s + b) + r, "args": (bias, residual)}),
+        "gelu": (gm.matmul, (x, _untouched(dtype, 4096, 1024).T), {"epilogue": gm.ops.gelu}),
         "gated": (gm.matmul, (x, (w, w)), {"epilogue": lambda g, u: (gm.ops.silu(g) * u, g, u)}),
         "masked": (gm.matmul, (x, w), {"epilogue": lambda s, i: gm.ops.where(i == 0, 0, s), "args": (ids,)}),
         "symmetric": (gm.matmul, (x, x.T), {"symmetric": True}),

@@ -212,6 +212,12 @@ class Epilogue:
         arrays = (*self.outs, *(arg for arg in self.args if arg.contiguous))
         return all(array.vector * array.dtype.size == WIDEST_ACCESS for array in arrays)
 
+    @property
+    def has_long_function(self) -> bool:
+        """Whether it calls one that CUDA computes by a polynomial, which takes registers."""
+        sources = [OPS[op].cuda for op, _ in self.program.steps if op in OPS]
+        return any(name in source for source in sources for name in ("erf(", "erfc(", "gamma(", "pow("))
+
     def unaligned(self) -> Epilogue:
         outs, args = (tuple(array._replace(vector=1) for array in arrays) for arrays in (self.outs, self.args))
         return replace(self, outs=outs, args=args)

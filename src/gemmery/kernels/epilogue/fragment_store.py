@@ -22,7 +22,7 @@ from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS
 
 ROWS, BOX_ROWS = 16, 64
-HEAVY_REGISTERS = 64
+HEAVY_REGISTERS, LONG_FUNCTION_REGISTERS = 64, 16
 UNSEEN_REGISTERS, REGISTERS_PER_STEP = 16, 4
 """With less of a margin, NVRTC spilled arguments that were requested early."""
 
@@ -94,11 +94,12 @@ class FragmentStore(Store):
     def registers(self, accumulator_size: int) -> int:
         """Beside the accumulators, a thread holds a piece of full arguments, wide results and further outputs."""
         held = _registers(self.epilogue, self.piece, accumulator_size)
+        working = LONG_FUNCTION_REGISTERS * self.epilogue.has_long_function
         if not (self.box_bytes and self.together):
-            return held
+            return held + working
         # No argument is on its way meanwhile, and results are narrowed as they appear.
         arrays = (*self.epilogue.outs, *(arg for arg in self.epilogue.args if arg.is_full))
-        return min(held, self.piece * sum(array.dtype.size for array in arrays) // 8)
+        return working + min(held, self.piece * sum(array.dtype.size for array in arrays) // 8)
 
     def lookahead(self, spare_registers: int) -> Definitions:
         """How early the arguments are requested, with so many registers to spare."""
