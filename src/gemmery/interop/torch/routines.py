@@ -67,7 +67,7 @@ def map_quantize(
     index: Tensor | None = None,
     spans: Tensor | None = None,
 ) -> list[Any]:
-    """The arrays of problem/map_quantize.py, for function(*matrices, *columns). A matrix may be Scaled in 1x128 blocks."""
+    """The arrays of problem/map_quantize.py, for function(*matrices, *columns). A Scaled has 1x128 blocks."""
     given: list[tuple[str, Tensor]] = []
     for each in matrices:
         given += [(MATRIX, each.values), (SCALES, each.scale)] if type(each) is Scaled else [(MATRIX, each)]
