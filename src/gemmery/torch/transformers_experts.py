@@ -66,7 +66,7 @@ def experts_forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top
 def _gate_of_gpt_oss(module: Any) -> Gate | None:
     is_stock = type(module).__name__ == "GptOssExperts" and "_apply_gate" not in module.__dict__
     if is_stock and type(module)._apply_gate.__code__.co_filename.endswith("modeling_gpt_oss.py"):
-        return Gate(_ClampedGate(module.alpha, module.limit))
+        return Gate(_ClampedGate(module.alpha, module.limit))  # type: ignore[arg-type]
     return None
 
 
