@@ -8,6 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from harness import Backend, assert_exact, guarded, integers, wide
+from pool import mixed
+from weights import weight
 
 import gemmery as gm
 from gemmery.kernels.launch import Launch, LaunchList
@@ -95,15 +97,20 @@ FAULTS = {
 }
 
 
+def planting(old, new):
+    def faulty(*args):
+        first, *_ = launches = emit(*args)
+        assert old in first.source.body
+        launches.in_order[0] = first._replace(source=replace(first.source, body=first.source.body.replace(old, new)))
+        return launches
+
+    return faulty
+
+
 @pytest.mark.parametrize("fault", FAULTS)
 def test_planted_faults_are_caught(lowering, rng, fault):
     config, old, new, message = FAULTS[fault]
     a, b, out = integers(rng, (250, 520), "f16"), integers(rng, (520, 504), "f16"), guarded((250, 504), "f16")
-
-    def faulty(*args):
-        (launch,) = emit(*args)
-        assert old in launch.source.body
-        return LaunchList([launch._replace(source=replace(launch.source, body=launch.source.body.replace(old, new)))])
 
     def run_seeds():
         for seed in range(4):
@@ -117,8 +124,27 @@ def test_planted_faults_are_caught(lowering, rng, fault):
 
     assert run_seeds() == "right"
     MEMO.forget()
-    lowering(faulty)
+    lowering(planting(old, new))
     assert re.search(message, run_seeds())
+
+
+@pytest.mark.parametrize("read", ["narrow weights", "an argument"])
+def test_a_stage_released_while_loads_from_it_may_be_pending_is_caught(lowering, rng, read):
+    x = integers(rng, (128, 512), "bf16")
+    if read == "narrow weights":
+        b, values = (each.T for each in weight(rng, "e4m3-row", (128, 512)))
+        options, expected = {"config": mixed(32, 32, 512, 1, False, 8)}, wide(x) @ values
+        fence = "if constexpr (Pipeline::TMA_LOADS && !Pipeline::WGMMA) ptx::fence_async();"
+    else:
+        b, c = integers(rng, (512, 128), "bf16"), integers(rng, (128, 128), "bf16")
+        options = {"config": WGMMA, "epilogue": lambda acc, c: gm.reduce.sum(acc + c, axis=-1), "args": (c,)}
+        expected, fence = (wide(x) @ wide(b) + wide(c)).sum(-1), "      ptx::fence_async();\n"
+
+    np.testing.assert_array_equal(Backend("emulator").matmul(x, b, out_dtype="f32", **options), expected)
+    MEMO.forget()
+    lowering(planting(fence, ""))
+    with pytest.raises(gm.DeviceError, match="TMA may overwrite"):
+        Backend("emulator").matmul(x, b, out_dtype="f32", **options)
 
 
 PRIMITIVES = """

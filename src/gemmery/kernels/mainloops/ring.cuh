@@ -57,6 +57,8 @@ struct Ring {
     ptx::wait(full(), phase);
     if constexpr (Pipeline::THREAD_LOADS && Pipeline::WGMMA) ptx::fence_async();
   }
+  // An arrival does not wait for the warp's own loads from the stage, and TMA can overtake them. So unless a wgmma has
+  // taken what they loaded, a proxy fence must come first.
   DEVICE void release() const {
     if constexpr (Operands::SIDE_ARRAYS || Pipeline::A_IN_REGISTERS)
       ptx::sync_warp();  // One lane speaks for what all have read.

@@ -53,6 +53,7 @@ DEVICE void sum(Ring& ring, int steps, u32 math_warp, Accumulators& total) {
           total.slots[slot][i] = fmaf(own.slots[slot][i], scales[i / 2 % 2], total.slots[slot][i]);
       }
     }
+    if constexpr (Pipeline::TMA_LOADS && !Pipeline::WGMMA) ptx::fence_async();
     if constexpr (!OVERLAPS_STEPS) ring.release();
   }
   if constexpr (OVERLAPS_STEPS) {

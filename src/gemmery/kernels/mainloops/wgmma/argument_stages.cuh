@@ -47,6 +47,7 @@ struct ArgumentStages {
     if constexpr (COUNT > 0 && I % STAGE_PIECES == 0) ptx::wait(ring.full(), ring.phase);
     use(ring.tiles() + (I % STAGE_PIECES * GROUPS + group) * Store::BOX_BYTES);
     if constexpr (COUNT > 0 && ((I + 1) % STAGE_PIECES == 0 || I + 1 == PIECES)) {
+      ptx::fence_async();
       ptx::sync_warp();  // One lane speaks for what all have read.
       ring.release();
       ring.advance();

@@ -40,6 +40,9 @@ class Barriers : public Memory {
 
   void arrive(u32 address, int rank, u32 expected_bytes) override {
     if (expected_bytes || rank >= 0) require_arch(90, "an mbarrier with a byte count, or in another block");
+    if (current->unfinished_read)
+      fail("arrives at an mbarrier with no proxy fence since it read shared address 0x%x, which TMA may overwrite",
+           current->unfinished_read);
     update(rank < 0 ? current->rank : rank, address, 1, expected_bytes);
   }
 

@@ -131,7 +131,8 @@ class Copies : public Barriers {
           u8* piece = static_cast<u8*>(memset(shared_in(block, to, 16, 16), 0, 16));
           if (valid) memcpy(piece, global(from, valid, 16, false), valid);
           if (box.map.rounds_to_tf32) round_to_tf32(piece);
-          memories[block].visible_at[(local(to) - SHARED_BASE) / 16] = 0;
+          memories[block].visible_at[piece_of(to)] = 0;
+          memories[block].fetched[piece_of(to)] = true;
         });
         update(block, barrier, 0, -i64(box_bytes(box)));
       });

@@ -10,6 +10,7 @@ class Memory : public Threads {
     std::vector<u8> bytes;
     // For each 16 bytes, how many proxy fences it takes for the last ordinary store there to show.
     std::vector<u32> visible_at;
+    std::vector<bool> fetched;  // Whether TMA wrote them last.
     u32 fences = 0;
   };
   std::vector<SharedMemory> memories;
@@ -17,9 +18,11 @@ class Memory : public Threads {
   Memory(Launch& launch, u32 cluster)
       : Threads(launch, cluster),
         memories(launch.cluster,
-                 {std::vector<u8>(launch.shared_bytes, POISON), std::vector<u32>(launch.shared_bytes / 16 + 1)}) {}
+                 {std::vector<u8>(launch.shared_bytes, POISON), std::vector<u32>(launch.shared_bytes / 16 + 1),
+                  std::vector<bool>(launch.shared_bytes / 16 + 1)}) {}
 
   static u32 local(u32 address) { return address % (1 << RANK_SHIFT); }
+  static u32 piece_of(u32 address) { return (local(address) - SHARED_BASE) / 16; }
 
   // The place in block `rank` that matches an address in the thread's own block.
   u8* shared_in(u32 rank, u32 address, u32 bytes, u32 alignment) {
@@ -39,7 +42,7 @@ class Memory : public Threads {
   const u8* read_async(u32 address, const char* reader) {
     const u8* bytes = shared_in(current->rank, address, 16, 16);
     const SharedMemory& memory = memories[current->rank];
-    if (memory.visible_at[(local(address) - SHARED_BASE) / 16] > memory.fences)
+    if (memory.visible_at[piece_of(address)] > memory.fences)
       fail("%s reads shared address 0x%x with no proxy fence since threads wrote it", reader, address);
     return bytes;
   }
@@ -69,10 +72,16 @@ class Memory : public Threads {
   void* shared(u32 address, u32 bytes, u32 alignment, bool writing) override {
     u8* place = shared_in(current->rank, address, bytes, alignment);
     SharedMemory& memory = memories[current->rank];
-    for (u32 done = 0; writing && done < bytes; done += 16)
-      memory.visible_at[(local(address) + done - SHARED_BASE) / 16] = memory.fences + 1;
+    for (u32 done = 0; writing && done < bytes; done += 16) {
+      memory.visible_at[piece_of(address + done)] = memory.fences + 1;
+      memory.fetched[piece_of(address + done)] = false;
+    }
+    if (!writing && memory.fetched[piece_of(address)]) current->unfinished_read = address;
     return place;
   }
 
-  void fence_async() override { ++memories[current->rank].fences; }
+  void fence_async() override {
+    ++memories[current->rank].fences;
+    current->unfinished_read = 0;
+  }
 };

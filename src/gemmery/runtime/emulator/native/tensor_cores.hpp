@@ -151,6 +151,7 @@ class TensorCores final : public Copies {
     const Instruction& op = instruction(name);
     if (launch.arch != 90 || op.m != 64 || op.n % 8 || op.n > 256 || op.k * op.a.bytes != 32)
       fail("sm_%llu has no %s", launch.arch, name);
+    if (a_registers) current->unfinished_read = 0;  // It starts only once the loads that fill them have ended.
     std::pair<void*, const void*> mine = {d, a_registers};
     collectively("wgmma in warp", mine, [&](auto lanes) {
       InFlight& own = in_flight[index() / 32];

@@ -24,6 +24,7 @@ class Threads : public Machine {
     bool done = false, awaited_previous_kernel = false;
     const char* waiting_at = nullptr;
     u32 waiting_on = 0;
+    u32 unfinished_read = 0;  // Of shared memory that TMA wrote.
   };
   using Waiters = std::vector<Fiber*>;
   struct Warp {
