@@ -4,7 +4,7 @@ VENV ?= .venv
 CUDA ?= $(shell nvidia-smi 2>/dev/null | grep -q 'CUDA Version: 12' && echo cu12 || echo cu13)
 BIN := $(VENV)/bin
 
-.PHONY: run test lint
+.PHONY: run test quick lint
 
 # Without a GPU, a real kernel is also verified on the emulator.
 run: $(VENV)/installed-$(CUDA)
@@ -19,6 +19,10 @@ run: $(VENV)/installed-$(CUDA)
 
 test: $(VENV)/installed-$(CUDA)-test
 	$(BIN)/pytest -n auto --maxprocesses 12 $(TESTS)
+
+# The host's back end, without the comparisons and programs that compile for long.
+quick:
+	$(MAKE) test TESTS="-k 'cpu and not (emulator or against or examples or bench_programs)'"
 
 lint: $(VENV)/installed-$(CUDA)-test-lint
 	$(BIN)/ruff check
