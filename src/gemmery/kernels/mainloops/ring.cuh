@@ -69,3 +69,14 @@ struct Ring {
     }
   }
 };
+
+// The first warpgroup loads, and leaves the registers that it can spare to the others, which multiply.
+template <class Load, class Multiply> DEVICE void take_role(u32 warp_index, Load load, Multiply multiply) {
+  if (warp_index < 4) {
+    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::release_registers<Pipeline::LOAD_REGISTERS>();
+    if (warp_index < Pipeline::LOAD_WARPS) load(warp_index);
+  } else {
+    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::claim_registers<Pipeline::MATH_REGISTERS>();
+    multiply(warp_index - 4);
+  }
+}

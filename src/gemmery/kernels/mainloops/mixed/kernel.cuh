@@ -28,11 +28,7 @@ KERNEL(Params) {
   ptx::sync_block();
   ptx::await_previous_kernel();
 
-  if (warp_index < 4) {
-    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::release_registers<Pipeline::LOAD_REGISTERS>();
-    if (warp_index < Pipeline::LOAD_WARPS) load_tiles(params, warp_index);
-  } else {
-    if constexpr (Pipeline::MATH_REGISTERS > 0) ptx::claim_registers<Pipeline::MATH_REGISTERS>();
-    multiply_tiles(params, warp_index - 4);
-  }
+  take_role(
+      warp_index, [&](u32 load_warp) { load_tiles(params, load_warp); },
+      [&](u32 math_warp) { multiply_tiles(params, math_warp); });
 }
