@@ -9,9 +9,6 @@
 #include "schedulers/order.cuh"
 
 constexpr int WARPGROUP = 4 * WARP;
-// The last of the load warps, whose threads copy tiles or scales. Each such thread arrives at "full", as does each
-// load warp.
-constexpr int COPY_WARPS = Pipeline::THREAD_LOADS ? 4 : Operands::SIDE_ARRAYS ? 2 : 0;
 
 // An empty K range takes one stage, full of zeros. Clearing the accumulators in a branch of their
 // own would make the compiler copy them from register to register.
@@ -33,7 +30,7 @@ struct Ring {
 #pragma unroll
     for (u32 stage = 0; stage < Pipeline::STAGES; ++stage) {
       const Ring ring = {stage, 0};
-      ptx::barrier_init(ring.full(), Pipeline::LOAD_WARPS + COPY_WARPS * WARP);
+      ptx::barrier_init(ring.full(), Pipeline::LOAD_WARPS + Pipeline::COPY_WARPS * WARP);
       ptx::barrier_init(ring.empty(), Pipeline::TILE_WARPS * CLUSTER);
     }
     for (u32 group = 0; Pipeline::PINGPONG && group < 2; ++group) ptx::barrier_init(turn(group), Pipeline::TILE_WARPS);
@@ -50,8 +47,10 @@ struct Ring {
 
   // A fresh barrier counts its previous phase as ended, so the first lap finds every stage empty.
   DEVICE void wait_empty() const { ptx::wait(empty(), phase ^ 1); }
+  // The threads of the last COPY_WARPS load warps each arrive at "full" for their own copies.
   DEVICE void arrive_after_copies(u32 load_warp) const {
-    if (COPY_WARPS > 0 && load_warp >= Pipeline::LOAD_WARPS - COPY_WARPS) ptx::arrive_after_copies(full());
+    if (Pipeline::COPY_WARPS > 0 && load_warp >= Pipeline::LOAD_WARPS - Pipeline::COPY_WARPS)
+      ptx::arrive_after_copies(full());
   }
   DEVICE void wait_full() const {
     ptx::wait(full(), phase);

@@ -61,9 +61,9 @@ template <class Operand> DEVICE u64 scale_address(const Work& work, int which, i
 }
 
 // To shared memory, as a float. cp.async moves four bytes at least, so narrower scales go through a register.
-template <class Scale> DEVICE void copy_scale(u32 to, u64 from) {
-  if constexpr (sizeof(Scale) == 4) ptx::copy_async<4>(to, from, true);
-  else ptx::store_shared(to, convert<float>(ptx::load_global<Scale>(from)));
+template <class Scale> DEVICE void copy_scale(u32 to, u64 from, bool valid = true) {
+  if constexpr (sizeof(Scale) == 4) ptx::copy_async<4>(to, from, valid);
+  else ptx::store_shared(to, valid ? convert<float>(ptx::load_global<Scale>(from)) : 0.f);
 }
 
 // For the mma and simt mainloops. Reads each step's scales one step ahead, so that their latency is hidden.

@@ -248,6 +248,7 @@ class MixedSpec(KernelSpec):
             "TMA_LOADS": self.uses_tma,
             "THREAD_LOADS": self.thread_loads,
             "LOAD_WARPS": 4 if self.thread_loads or self.operands.has_side_arrays else 2,
+            "COPY_WARPS": 4 if self.thread_loads else 2 * self.operands.has_side_arrays,
             "LOAD_REGISTERS": self.registers[0],
             "MATH_REGISTERS": self.registers[1],
             "BARRIERS_OFFSET": barriers,

@@ -9,6 +9,10 @@
 #include "mainloops/wgmma/load.cuh"
 #include "mainloops/wgmma/math.cuh"
 
+// Blocks that skip rows drift apart along K. They still share their operands only if the L2 cache holds all of a wave's.
+// So rows outside a whole matrix are multiplied too, and those outside a group unless K is this short.
+constexpr int SHORT_K = 4096 / sizeof(B::Element);
+
 DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
   Scheduler scheduler(params);
   Mainloop mainloop(math_warp);
@@ -37,13 +41,11 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
     }
     // The last tile of a group may leave a warpgroup nothing. The others then have the tensor cores to themselves.
     if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && !Scheduling::SPLITS_IN_CLUSTER &&
-        work.m + int(mainloop.group_row) >= work.m_end) {
+        work.m + int(mainloop.group_row) >= work.m_end && params.problem.k <= SHORT_K) {
       more = next(following, true);
       mainloop.pass_over(stages_for(work) + ArgumentStages::COUNT);
       continue;
     }
-    // Rows outside a whole matrix are multiplied too. Blocks that skipped them would drift apart along K,
-    // and stop sharing their operands in the L2 cache.
     Accumulators accumulators;
     if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) accumulators = {};
     mainloop.sum(params, work, accumulators, [&] {

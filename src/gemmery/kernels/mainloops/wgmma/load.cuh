@@ -63,7 +63,8 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
     for (int step = 0; step < stages_for(steps); ++step, ring.advance()) {
       const int k = steps.begin(step), k_count = steps.length(step);
       ring.wait_empty();
-      if (Operands::BLOCK_SCALED && load_warp >= 2) RingScales::copy(ring, work, k);
+      if (Operands::BLOCK_SCALED && load_warp >= 2 && step % Pipeline::SCALE_STEPS == 0)
+        copy_scales(ring, work, steps, step, load_warp - 2);
       if (Pipeline::TMA_LOADS && (Pipeline::COPIES_STEPS ? k_count == Tile::K : steps.count > 0)) {
         copier.copy<true>(params, ring.tiles(), k, k_count);
         ring.arrive_after_copies(load_warp);

@@ -38,6 +38,13 @@ struct Mainloop {
   // (lane / 4, lane % 4), 8 rows further down, and 4 further along K. Odd lanes start with the latter, on other banks.
   using Fragments = Vector<Vector<u32, 4>, Tile::K / Pipeline::INSTRUCTION_K>[Pipeline::M_BLOCKS];
   DEVICE void load(Fragments& fragments) const {
+    if constexpr (Pipeline::A_IN_REGISTERS && A::K_MAJOR) {
+      const u32 own = ring.tiles() + A::OFFSET + tile_offset<A>(warp_row + lane() % 16, lane() / 16 * 16);
+#pragma unroll
+      for (int k = 0; k < Tile::K; k += Pipeline::INSTRUCTION_K)
+        fragments[0][k / Pipeline::INSTRUCTION_K] = ptx::load_matrices<4, false>(moved<A>(own, 0, k));
+      return;
+    }
     const u32 odd = lane() % 2;
 #pragma unroll
     for (int i = 0; Pipeline::A_IN_REGISTERS && i < Pipeline::M_BLOCKS * Tile::K / 4; ++i) {
@@ -102,28 +109,37 @@ struct Mainloop {
   // A branch between a wgmma's end and its promotion measured 12% slower. So unless it is EXTREME, this stops at the
   // first step with extreme scales, and returns how many steps are left. Their stages are still there.
   template <bool EXTREME, class Total> DEVICE int sum_promoted(int count, Total& total) {
+/*START*/
 #pragma unroll 1
     for (int step = 0; step < count; ++step, ring.advance()) {
       Scales<Total> scales;
       Fragments a;
-      ring.wait_full();
+      const RingScales source(ring);
+      /*TOP*/ring.wait_full();
       load(a);
+      const bool extreme = BOTH_SCALED && source.are_extreme();
+      source.read_rows(scales, warp_row);
+      if constexpr (Pipeline::HOLDS_COLUMNS) source.read_columns(scales);
 #pragma unroll
       for (int block = 0; block < Accumulators::BLOCKS; ++block) {
         Accumulators::Block accumulators;
+        /*BEFORE*/
         ptx::wgmma_fence();
         multiply(accumulators, a, block, false);
         ptx::wgmma_commit();
-        if (block == 0) scales = RingScales::read<Total>(ring, warp_row + lane() / 4);
-        if (BOTH_SCALED && !EXTREME && block == 0 && RingScales::are_extreme(ring, group_row)) {
+        /*AFTER*/
+        /*ROWS*/
+        if (BOTH_SCALED && !EXTREME && block == 0 && extreme) {
           ptx::wgmma_wait<0>();
           pin(accumulators);
           return count - step;
         }
+        /*SHADOW*/
         ptx::wgmma_wait<0>();
         pin(accumulators);
         if (block == Accumulators::BLOCKS - 1) ring.release();
-        scales.template promote<EXTREME>(total, [&](auto promote) {
+        if constexpr (!Pipeline::HOLDS_COLUMNS) source.read_columns(scales);
+        /*PROMOTE*/scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int own = 0; own < Accumulators::VALUES; ++own) {
             const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own,

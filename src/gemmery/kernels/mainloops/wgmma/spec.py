@@ -20,6 +20,7 @@ from gemmery.kernels.source import Definitions, Provided, structs
 from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, Exchange, KernelSpec
 from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
 from gemmery.lazy import cached_property
+from gemmery.problem.arithmetic import round_up
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import WIDEST_ACCESS, View
 
@@ -119,8 +120,8 @@ class WgmmaSpec(KernelSpec):
 
     @property
     def n_blocks(self) -> int:
-        """Two Bs of the full width are promoted one at a time, since registers cannot hold both twice."""
-        return 2 if self.operands.promoted and self.operands.bs == 2 and self.width == MAX_WIDTH else 1
+        """The full width is promoted in halves, since registers cannot hold it twice."""
+        return 2 if self.operands.promoted and self.width == MAX_WIDTH else 1
 
     @property
     def instruction(self) -> Instruction:
@@ -156,7 +157,9 @@ class WgmmaSpec(KernelSpec):
 
     @property
     def a_in_registers(self) -> bool:
-        return self.operands.a.element.size == 4 and not self.operands.a.k_major
+        """wgmma cannot transpose tf32. And two halves would each read A, where shared memory bounds a step."""
+        size = self.operands.a.element.size
+        return (size == 4 and not self.operands.a.k_major) or (size == 1 and self.n_blocks == 2)
 
     # ---- Registers
 
@@ -185,14 +188,26 @@ class WgmmaSpec(KernelSpec):
         """For each load thread and each math thread, or zeros where nobody gives any up."""
         return (0, 0) if self.scheduler.leaves_partials and self.leaves_room else self._full_registers
 
-    @cached_property
-    def spare_registers(self) -> int:
-        scales = self.operands.block_scaled * (2 * self.m_blocks + self.width // max(4, self.scale_span))
-        fragments = self.a_in_registers * self.m_blocks * self.tile[2] // 2
+    def _spare_beside(self, column_scales: int) -> int:
+        scales = self.operands.block_scaled * (2 * self.m_blocks + column_scales)
+        fragments = self.a_in_registers * self.m_blocks * self.tile[2] * self.operands.a.element.size // 8
         storing = self.m_blocks * self.width // 2 + self.store.registers(self.operands.accumulator.size)
         limit = self.registers[1] or min(MAX_REGISTERS, REGISTER_FILE // self.threads // 8 * 8)
         needed = max(self.accumulator_registers + scales + fragments, storing)
         return limit - WORKING_REGISTERS - self.scheduler.registers - needed
+
+    @property
+    def _column_scales(self) -> int:
+        return self.width // max(4, self.scale_span)
+
+    @property
+    def _holds_columns(self) -> bool:
+        """Whether a step's scales for B are read while its wgmma runs. Else they are read a few at a time, after it."""
+        return self._column_scales <= 8 or self._spare_beside(self._column_scales) >= 0
+
+    @cached_property
+    def spare_registers(self) -> int:
+        return self._spare_beside(self._column_scales if self._holds_columns else 0)
 
     # ---- Shared memory: the stages, the store's buffers, the barriers, and each stage's scales
 
@@ -242,12 +257,12 @@ class WgmmaSpec(KernelSpec):
 
     @cached_property
     def scale_bytes(self) -> int:
-        """Of one stage."""
-        return self.operands.block_scaled * 4 * (self.tile[0] + self.width // self.scale_span)
+        """Of one step. A stage has room for two."""
+        return self.operands.block_scaled * (16 + round_up(4 * self.width // self.scale_span, 16) + 4 * self.tile[0])
 
     def _stages_beside(self, buffers: int, room: int = 0) -> int:
         taken = self.warps[0] * buffers * self.buffer_bytes + BARRIER_BYTES + room
-        return (self.target.shared_bytes - taken) // (self.stage_bytes + self.scale_bytes)
+        return (self.target.shared_bytes - taken) // (self.stage_bytes + 2 * self.scale_bytes)
 
     @cached_property
     def stages(self) -> int:
@@ -260,11 +275,11 @@ class WgmmaSpec(KernelSpec):
 
     @cached_property
     def shared_bytes(self) -> int:
-        return self.barriers_offset + BARRIER_BYTES + self.stages * self.scale_bytes
+        return self.barriers_offset + BARRIER_BYTES + 2 * self.stages * self.scale_bytes
 
     def _is_k_major(self, side: int) -> bool:
         """A tf32 A can be transposed on its way through registers."""
-        return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.a_in_registers))
+        return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.operands.a.element.size == 4))
 
     @cached_property
     def _shared_tiles(self) -> list[SharedTile]:
@@ -319,11 +334,14 @@ class WgmmaSpec(KernelSpec):
             "COPIES_STEPS": self.copies_steps,
             "THREAD_LOADS": self.thread_loads,
             "LOAD_WARPS": 4 if self.thread_loads or self.operands.block_scaled else 2,
+            "COPY_WARPS": 4 * self.thread_loads,
             "LOAD_REGISTERS": self.registers[0],
             "MATH_REGISTERS": self.registers[1],
             "BARRIERS_OFFSET": self.barriers_offset,
             "SCALES_OFFSET": self.barriers_offset + BARRIER_BYTES,
             "SCALE_BYTES": self.scale_bytes,
+            "SCALE_STEPS": min(8, 1 << self.stages.bit_length() - 1),
+            "HOLDS_COLUMNS": self._holds_columns,
             "SCALE_SPAN": self.scale_span,
             "COLUMNS_PER_SCALE": self.operands.columns_per_scale(self.tile[1], self.tile[1] // 4),
         }
