@@ -116,7 +116,7 @@ def _described(spec: KernelSpec) -> str:
     config = spec.config
     sizes = ("x".join(map(str, each)) for each in (config.tile, config.warps, config.cluster) if each)
     notes = " pingpong" * bool(config.pingpong) + " in cluster" * spec.scheduler.splits_in_cluster
-    notes += " by wgmma" * getattr(spec, "wgmma", False)
+    notes += " by wgmma" * getattr(spec, "wgmma", False) + " by mma" * bool(getattr(spec, "uses_mma", False))
     return f"{config.mainloop}{spec.scheduler.tiling.suffix} {' '.join(sizes)}{notes}"
 
 

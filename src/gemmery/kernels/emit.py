@@ -27,7 +27,7 @@ def source_of(spec: KernelSpec) -> Source:
     functions, scheduler = Functions(), spec.scheduler
     provided = spec.provided() | structs(
         Block={"THREADS": spec.threads, "RESIDENT": spec.resident_blocks},
-        Tile=tile_constants(spec.tile, spec.cluster),
+        Tile=tile_constants(spec.tile, spec.cluster, spec.threads, spec.teams),
         Scheduling={"BATCH_RANK": spec.operands.batch_rank, "K_ALIGNMENT": spec.k_alignment, **scheduler.constants()},
         Operands=spec.operands.constants(),
         Store=spec.store_constants(),
@@ -48,9 +48,8 @@ def source_of(spec: KernelSpec) -> Source:
 def emit_product(spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> None:
     work, source = spec.scheduler.work(spec, assignment, launches), source_of(spec)
     waves, cluster = 1 if spec.is_persistent and work.parts == 1 else work.waves, spec.cluster_size * work.parts
-    blocks = (min(work.items, waves * spec.resident_clusters) if waves else work.items) * cluster
-    # Blocks that start early crowd onto the first multiprocessors with room. More shared memory makes them spread.
-    spreading = spec.target.bytes_that_admit(ceil_div(blocks, spec.target.sms_for(work.parts)))
+    blocks = ceil_div(min(work.items, waves * spec.resident_clusters) if waves else work.items, spec.teams) * cluster
+    spreading = spec.spreading_bytes(ceil_div(blocks, spec.target.sms_for(work.parts)))
     shared_bytes = max(spec.shared_bytes, work.shared_bytes, spreading)
     params = source.params.pack(work.values | spec.map_values(assignment.problem))
     launches.append(Launch(source, params, blocks, spec.threads, shared_bytes, cluster))

@@ -125,6 +125,10 @@ template <class To, class From, int N> DEVICE Vector<To, N> convert_all(const Ve
   }
 }
 
+DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
+DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
+DEVICE int multiply_add(int a, int b, int c) { return a * b + c; }
+
 // exp and 1/x for activations: the hardware's short forms in f32, and the full ones in f64.
 DEVICE float quick_exp(float x) { return ptx::fast_exp2(x * 1.4426950408889634f); }
 DEVICE double quick_exp(double x) { return exp(x); }

@@ -104,6 +104,13 @@ template <class T> DEVICE const T* global_pointer(u64 address) {
 template <class T> DEVICE T load_global(u64 address) { return read<T>(__cvta_global_to_generic(address)); }
 template <class T> DEVICE T load_shared(u32 address) { return read<T>(__cvta_shared_to_generic(address)); }
 template <class T> DEVICE void store_global(u64 address, T value) { write(__cvta_global_to_generic(address), value); }
+// Where the compiler sees that the words are floats, it stores them one by one.
+template <int N> DEVICE void store_global(u64 address, Vector<float, N> values) {
+  auto words = bit_cast<Vector<u32, N>>(values);
+#pragma unroll
+  for (u32& word : words.at) asm("" : "+r"(word));
+  store_global(address, words);
+}
 template <class T> DEVICE void store_shared(u32 address, T value) { write(__cvta_shared_to_generic(address), value); }
 DEVICE u32 atomic_add(u64 address, u32 value) {
   return atomicAdd(static_cast<u32*>(__cvta_global_to_generic(address)), value);

@@ -7,15 +7,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gemmery.kernels.config import Config, Triple
-from gemmery.kernels.cost import Constants, Features, Situation, TileCost
+from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms, TileCost
 from gemmery.kernels.epilogue.base import Epilogue, Store
 from gemmery.kernels.operands.loads import Operands
 from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCopy
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.order import DEFAULT_BAND
 from gemmery.kernels.source import Definitions, Provided
-from gemmery.kernels.target import HOPPER, Target
+from gemmery.kernels.target import HOPPER, MEMORY_SPEEDS, Target
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Problem
@@ -156,6 +158,16 @@ class KernelSpec(Parts, ABC):
         return False
 
     @property
+    def teams(self) -> int:
+        """How many work items a block takes side by side."""
+        return 1
+
+    def spreading_bytes(self, blocks: int) -> int:
+        """Blocks that start early crowd onto the first multiprocessors with room. With this much shared memory, each
+        multiprocessor takes only so many."""
+        return self.target.bytes_that_admit(blocks)
+
+    @property
     def prefetch_bytes(self) -> int:
         """What a block may ask for of B between its start and the previous kernel's end."""
         return 0
@@ -192,7 +204,8 @@ class KernelSpec(Parts, ABC):
 
     @property
     def resident_clusters(self) -> int:
-        return max(1, self.target.sms_for(self.cluster_size) * self.resident_blocks // self.cluster_size)
+        """Or teams, where a block has several."""
+        return max(1, self.target.sms_for(self.cluster_size) * self.resident_blocks // self.cluster_size) * self.teams
 
     def grid(self, m: int, n: int) -> tuple[int, int]:
         """The clusters' tiles down and across one matrix."""
@@ -212,6 +225,7 @@ class KernelSpec(Parts, ABC):
             **dict(zip(("a_bytes", "b_bytes"), self.tile_bytes, strict=True)),
             "stages": self.stages,
             "resident": self.resident_blocks,
+            "memory_speed": self.target.memory_speed / MEMORY_SPEEDS[-1],
             "boxed": False,
             **self.store.features(),
             **(self.exchange._asdict() if self.scheduler.splits_in_cluster else {}),
@@ -229,6 +243,14 @@ class KernelSpec(Parts, ABC):
             accesses = tile.extent * tile.parts * tile.depth / copy.vector / WARPGROUP
             total += accesses * (1 if copy.asynchronous else 4) * max(1, 4 / copy.lanes)
         return total
+
+    def start_terms(self, kernels: Features, shape: Shape, constants: Constants) -> Terms:
+        """What passes before the first K step."""
+        own, unprefetched = constants.call, shape.m[..., :1] > kernels.m * kernels.cluster_m
+        return {
+            "launch": own.launch + own.cluster_launch * np.log2(kernels.cluster_m * kernels.cluster_n),
+            "first stage": own.fill * (kernels.a_bytes + kernels.b_bytes) + own.unprefetched * unprefetched,
+        }
 
     @abstractmethod
     def tile_cost(self, kernels: Features, situation: Situation, constants: Constants) -> TileCost:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gemmery.errors import ConfigError
 from gemmery.problem.arithmetic import whole_number
@@ -12,6 +12,8 @@ KIB = 1024
 HOPPER = 90
 BLACKWELL = 100
 OLDEST = 70
+MEMORY_SPEEDS = (2040, 3350, 4810)
+"""GB/s, of an H100 PCIe, an H100 SXM and an H200. They are few, so that kernels can be compiled ahead for all."""
 
 # The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
 _ARCHITECTURES = {
@@ -39,6 +41,12 @@ class Target:
     """The compute capability times ten."""
     sms: int
     shared_bytes: int
+    memory_speed: int = MEMORY_SPEEDS[-1]
+    """The nearest of MEMORY_SPEEDS on Hopper. The cost model has no other architecture's rates to set it against."""
+
+    def with_memory(self, gigabytes_per_second: float) -> Target:
+        nearest = min(MEMORY_SPEEDS, key=lambda each: max(each / gigabytes_per_second, gigabytes_per_second / each))
+        return replace(self, memory_speed=nearest) if self.arch == HOPPER else self
 
     @staticmethod
     def named(arch: object, sms: object = None) -> Target:
@@ -61,6 +69,11 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == HOPPER
+
+    @property
+    def resident_threads(self) -> int:
+        """On one multiprocessor."""
+        return 2048 if self.arch in (70, 72, 80, 90, 100, 103) else 1024 if self.arch == 75 else 1536
 
     @property
     def _reserved_bytes(self) -> int:

@@ -1,7 +1,8 @@
 // The work item: all that a scheduler tells a mainloop and an epilogue.
 //
 // A scheduler is a struct with `TileScheduler(const Params&)` and `bool next(Work&)`. Whole warps call it, and every
-// warp of a block gets the same items in the same order. Mainloops know it as `Scheduler`, which may wrap it.
+// thread of a team gets the same items in the same order. A team is a whole block, but for the streaming mainloop.
+// Mainloops know it as `Scheduler`, which may wrap it.
 
 #include <Params>
 #include <Scheduling>

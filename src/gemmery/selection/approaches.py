@@ -14,7 +14,7 @@ from gemmery.kernels.config import Config
 from gemmery.kernels.epilogue.base import Epilogue, Sink
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.mainloops.base import THRESHOLDS, Mainloop
-from gemmery.kernels.mainloops.registry import mainloops_for
+from gemmery.kernels.mainloops.registry import complements_of, mainloops_for
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.cut import parts_of
 from gemmery.kernels.schedulers.registry import cluster_scheduler_of, schedulers_of
@@ -124,6 +124,11 @@ def _search(problem: Problem, config: Config, target: Target) -> Approaches:
     if not found:
         listed = "".join(f"\n  {name}: {refusal}" for name, refusal in refusals.items())
         raise ConfigError(f"no mainloop can run {config} on {problem.a.view.dtype}:{listed}")
+    problem, swapped = orientations(problem)[0]
+    for mainloop in complements_of(problem, config, bool(found[0].steps.packs)):
+        if mainloop.name != found[0].candidates.specs[0].config.mainloop:
+            more = _with_mainloop(problem, swapped, mainloop, config, target, is_rival=True)
+            found += [] if isinstance(more, str) else more
     return Approaches(tuple(found), refusals)
 
 

@@ -74,13 +74,11 @@ def estimate(
     traffic = total(shape.copies * (inputs + spec.epilogue.sink.traffic(kernels, shape, constants)))
     bounds = {
         "compute": _compute(cost, kernels, inputs, tiles, lanes, cut, own),
-        "memory": traffic / own.memory_rate,
+        "memory": traffic / (own.memory_rate * kernels.memory_speed),
         "memory through few multiprocessors": traffic / (np.minimum(items, lanes) * blocks) / own.block_memory_rate,
     }
-    unprefetched = shape.m[..., :1] > kernels.m * kernels.cluster_m
     terms = {
-        "launch": own.launch + own.cluster_launch * np.log2(blocks),
-        "first stage": own.fill * (kernels.a_bytes + kernels.b_bytes) + own.unprefetched * unprefetched,
+        **spec.start_terms(kernels, shape, constants),
         **placement.terms(shape, constants),
         "product": soft_max(own.overlap, *bounds.values()),
         **spec.scheduler.terms(kernels, situation, cut, constants),
@@ -93,7 +91,8 @@ def _streamed_step(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, c
     """Spans at unrelated places along K share their operands only as far as the L2 cache holds all of them."""
     missed = 1 - own.cache_bytes / np.maximum(own.cache_bytes, inputs * np.sqrt(np.minimum(1, cut.tiles / tiles)))
     step_bytes = kernels.a_bytes * kernels.cluster_m + kernels.b_bytes * kernels.cluster_n
-    return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / own.memory_rate)
+    rate = own.memory_rate * kernels.memory_speed
+    return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / rate)
 
 
 def _compute(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, lanes: Any, cut: Cut, own: Constants) -> Any:

@@ -19,7 +19,9 @@ import torch.nn.functional as functional
 
 import gemmery as gm
 from gemmery.cli.benchmark.workloads import quantize_weight
+from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import dtype_of
+from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.runtime.cuda.timing import Method, Replay
 
 Run = Callable[[], Any]
@@ -67,7 +69,7 @@ def relative_error(ours: Any, theirs: Any) -> float:
 
     ours, theirs = flat(ours), flat(theirs)
     wide = torch.promote_types(ours.dtype, torch.float32) if ours.itemsize > 1 else torch.float32
-    return float((ours.to(wide) - theirs.to(wide)).norm() / theirs.to(wide).norm())
+    return float((ours.to(wide) - theirs.to(wide)).norm() / theirs.to(wide).norm().clamp(min=torch.finfo(wide).tiny))
 
 
 def _cublas(a: Any, b: Any, precision: str | None = None, **_: Any) -> Run:
@@ -76,6 +78,48 @@ def _cublas(a: Any, b: Any, precision: str | None = None, **_: Any) -> Run:
         return a @ b
 
     return run
+
+
+def _biased(a: Any, b: Any, args: Sequence[Any], precision: str | None = None, **_: Any) -> Run:
+    def run() -> Any:
+        torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+        return torch._addmm_activation(*args, a, b) if a.ndim == 2 else torch.baddbmm(*args, a, b).relu_()
+
+    return run
+
+
+def _broadcast(a: Any, b: Any) -> Any:
+    """As a multiplication and a sum, which torch.compile makes one kernel of."""
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a.to(wide)[..., None] * b.to(wide)[..., None, :, :]).sum(-2).to(a.dtype)
+
+
+def _compiled_broadcast(a: Any, b: Any) -> Run:
+    def run() -> Any:
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return _compiled("broadcast")(a, b)
+
+    return run
+
+
+def _scaled_mm(a: Any, b: Any) -> Run:
+    return lambda: torch._scaled_mm(a.values, b.values, a.scale, b.scale, out_dtype=torch.bfloat16)
+
+
+def _scaled_loop(a: Any, b: Any, ends: Any) -> Run:
+    """Each group's rows are padded beforehand, as cuBLAS needs, and its result is left apart."""
+    runs, counts = [], []
+    for group, (first, end) in enumerate(itertools.pairwise([0, *ends.tolist()])):
+        if b.values.ndim == 2:
+            own, blocks = slice(first, end), slice(first // SCALE_BLOCK, end // SCALE_BLOCK)
+            pair = gm.Scaled(a.values[:, own], a.scale[:, blocks]), gm.Scaled(b.values[own], b.scale[blocks])
+        else:
+            rows = torch.arange(first, first + round_up(end - first, 4), device="cuda").clamp(max=end - 1)
+            values = a.values.view(torch.uint8)[rows].view(a.values.dtype)
+            pair = gm.Scaled(values, a.scale.mT[:, rows].contiguous().mT), gm.Scaled(b.values[group], b.scale[group])
+        runs.append(_scaled_mm(*pair))
+        counts.append(None if b.values.ndim == 2 else end - first)
+    return lambda: [run()[:count] for run, count in zip(runs, counts, strict=True)]
 
 
 def _padded(a: Any, b: Any) -> Run:
@@ -112,6 +156,7 @@ _EAGER: dict[str, Callable[..., Any]] = {
     "gelu": lambda x, w, bias: functional.gelu(torch.addmm(bias, x, w), approximate="tanh"),
     "residual": lambda x, w, bias, residual: torch.addmm(bias, x, w) + residual,
     "swiglu": _swiglu,
+    "broadcast": _broadcast,
 }
 
 
@@ -209,11 +254,11 @@ PEERS: dict[str, dict[str, Callable[..., Run]]] = {
         "torch.compile": _fused(lambda: _compiled("residual")),
     },
     "swiglu": {"eager": _fused(lambda: _swiglu), "torch.compile": _fused(lambda: _compiled("swiglu"))},
-    "scaled": {
-        "_scaled_mm": lambda a, b: (
-            lambda: torch._scaled_mm(a.values, b.values, a.scale, b.scale, out_dtype=torch.bfloat16)
-        )
-    },
+    "scaled": {"_scaled_mm": _scaled_mm},
+    "scaled ragged": {"_scaled_mm loop": _scaled_loop},
+    "int8": {"_int_mm": lambda a, b: lambda: torch._int_mm(a, b)},
+    "biased": {"cuBLAS": _biased},
+    "tiny": {"cuBLAS": _cublas, "torch.compile": _compiled_broadcast},
 }
 
 

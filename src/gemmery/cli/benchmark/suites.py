@@ -13,6 +13,7 @@ from gemmery.cli.benchmark.workloads import (
     narrow_weights,
     quantized,
     scaled,
+    scaled_experts,
 )
 from gemmery.cli.problems import LAYOUTS
 
@@ -74,6 +75,45 @@ SUITES: dict[str, list[Workload]] = {
         scaled(*size, grain)
         for size in ((4096, 4096, 4096), (8192, 8192, 8192), (16, 28672, 4096))
         for grain in ("tensor", "row", "block")
+    ],
+    "fp8-blocks": [
+        *(
+            scaled(*size, "block")
+            for size in ((4096, 4096, 4096), (8192, 8192, 8192), (4096, 7168, 2048), (4096, 7168, 16384))
+        ),
+        *(scaled(*size, "gradient") for size in ((4096, 4096, 4096), (14336, 4096, 8192))),
+        scaled_experts(8, 4096, 4096, 7168),
+        scaled_experts(32, 256, 4096, 7168),
+        scaled_experts(8, 4096, 4096, 7168, gradient=True),
+    ],
+    "int8": [dense(*size, "i8", peers="int8") for size in ((4096, 4096, 4096), (8192, 8192, 8192), (32, 14336, 4096))],
+    "thin": [
+        dense(*size, dtype, layout)
+        for dtype in ("f64", "f32", "bf16")
+        for size, layout in (
+            ((8192, 1, 8192), "tn"),
+            ((8192, 1, 8192), "nn"),
+            ((1, 1, 1 << 25), "tn"),
+            ((8192, 8192, 1), "tt"),
+            ((1 << 21, 16, 16), "tt"),
+            ((16, 16, 1 << 21), "nt"),
+        )
+    ],
+    "tiny": [
+        dense(*size, dtype, "tt", batch, "tiny")
+        for dtype in ("f64", "f32", "f16")
+        for batch, size in (
+            (0, (1 << 22, 3, 3)),
+            (1 << 20, (3, 3, 3)),
+            (1 << 18, (8, 8, 8)),
+            (1 << 14, (27, 27, 27)),
+            (1 << 15, (32, 1, 32)),
+        )
+    ],
+    "head": [
+        dense(4096, 128256, 4096, "bf16"),
+        dense(4096, 4096, 128256, "bf16", "tt"),
+        dense(128256, 4096, 4096, "bf16", "nt"),
     ],
     "wide": [
         dense(4096, 4096, 4096, "f64"),

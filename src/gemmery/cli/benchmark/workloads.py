@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.coding import BAND_ROWS
 from gemmery.problem.dtypes import BF16, dtype_of
 from gemmery.problem.job import Job
+from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.runtime.call import Call
 from gemmery.runtime.request import validate
 
@@ -100,6 +101,17 @@ def dense(
     )
 
 
+def with_bias(plain: Workload, n: int, dtype: str) -> Workload:
+    """A dense product of `n` columns, followed by a bias and relu."""
+
+    def make(arrays: Arrays) -> Arguments:
+        operands, keywords = plain.make(arrays)
+        epilogue = {"epilogue": lambda acc, bias: gm.ops.relu(acc + bias), "args": (arrays.normal((n,), dtype),)}
+        return operands, keywords | epilogue
+
+    return Workload(f"{plain.name}, bias and relu", plain.flops, make, "biased")
+
+
 def gram(m: int, k: int, dtype: str, batch: int = 0, layout: str = "t", **keywords: Any) -> Workload:
     """x @ x.T, whose FLOPs count as those of its lower triangle."""
 
@@ -160,19 +172,46 @@ def fused(m: int, n: int, k: int, kind: str) -> Workload:
     return Workload(f"{size} {kind}", size.flops, make, kind)
 
 
+def _scales(arrays: Arrays, shape: tuple[int, ...], order: Literal["C", "F"] = "C") -> Any:
+    return arrays.holding(np.array(np.random.default_rng(0).uniform(0.5, 1.5, shape), np.float32, order=order))
+
+
 def scaled(m: int, n: int, k: int, grain: str) -> Workload:
-    size = Size(m, n, k)
-    shapes = {"tensor": ((), ()), "row": ((m, 1), (1, n)), "block": ((m, k // 128), (k // 128, n // 128))}[grain]
-    # Block scales are column-major, as cuBLAS needs them.
-    scales = [
-        np.array(np.random.default_rng(0).uniform(0.5, 1.5, shape), np.float32, order="F" if grain == "block" else "C")
-        for shape in shapes
-    ]
+    """Block scales lie as cuBLAS needs them. A weight gradient has one for each 1x128 block of both operands."""
+    size, blocks = Size(m, n, k), k // SCALE_BLOCK
+    layouts: dict[str, tuple[Any, Any]] = {
+        "tensor": (((),), ((),)),
+        "row": (((m, 1),), ((1, n),)),
+        "block": (((m, blocks), "F"), ((blocks, n // SCALE_BLOCK), "F")),
+        "gradient": (((m, blocks), "F"), ((blocks, n),)),
+    }
 
     def make(arrays: Arrays) -> Arguments:
-        return tuple(map(gm.Scaled, _pair(arrays, size, "e4m3", "tn"), map(arrays.holding, scales))), {}
+        scales = (_scales(arrays, *layout) for layout in layouts[grain])
+        return tuple(map(gm.Scaled, _pair(arrays, size, "e4m3", "tn"), scales)), {}
 
     return Workload(f"{size} {grain} scales", size.flops, make, "scaled")
+
+
+def scaled_experts(count: int, each: int, n: int, k: int, gradient: bool = False) -> Workload:
+    """With block scales, and about so many rows for each. For a weight gradient those are whole blocks."""
+    sizes = np.random.default_rng(count).uniform(0.7, 1.3, count)
+    unit = SCALE_BLOCK if gradient else 1
+    ends = np.rint(np.cumsum(sizes) / sizes.sum() * count * each / unit).astype(np.int32) * unit
+    size = Size(count * each, n, k)
+
+    def operand(arrays: Arrays, shape: tuple[int, ...], grain: int = 1) -> Any:
+        *batch, rows, columns = shape
+        scales = _scales(arrays, (*batch, rows // grain, columns // SCALE_BLOCK), "F" if grain == 1 else "C")
+        return gm.Scaled(arrays.normal(shape, "e4m3"), scales)
+
+    def make(arrays: Arrays) -> Arguments:
+        if gradient:
+            return (operand(arrays, (n, size.m)), operand(arrays, (k, size.m)).mT, arrays.holding(ends)), {}
+        return (operand(arrays, (size.m, k)), operand(arrays, (count, n, k), SCALE_BLOCK).mT, arrays.holding(ends)), {}
+
+    name = f"{count} experts, {size} block scales{', weight gradient' * gradient}"
+    return Workload(name, size.flops, make, "scaled ragged", gm.ragged_matmul)
 
 
 def narrow_weights(m: int, n: int, k: int) -> Workload:

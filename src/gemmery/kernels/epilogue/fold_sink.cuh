@@ -78,7 +78,7 @@ struct FoldSink {
   }
 
   // The warps take turns to merge their states into one row of shared memory.
-  DEVICE void end_tile(const Window& own, u32 warps) {
+  template <u32 LANES, u32 WARPS> DEVICE void end_tile(const Window& own) {
     static_for<Epilogue::OUTPUTS>([&](auto o) {
       constexpr int O = decltype(o)::VALUE;
       using F = FoldOf<O>;
@@ -86,15 +86,15 @@ struct FoldSink {
         constexpr int RUN = Store::THREAD_RUN;
 #pragma unroll
         for (int i = 0; i < Store::THREAD_COLUMNS; ++i)
-          state<O>(i) = F::template across_lanes<Store::ROW_LANES, WARP>(F::moved(state<O>(i), own.top));
-        for (u32 turn = 0; turn < warps; ++turn, ptx::sync_block()) {
-          if (ptx::thread() / WARP != turn || lane() >= Store::ROW_LANES) continue;
+          state<O>(i) = F::template across_lanes<Store::ROW_LANES, LANES>(F::moved(state<O>(i), own.top));
+        for (u32 turn = 0; turn < WARPS; ++turn, WARPS > 1 ? ptx::sync_block() : void()) {
+          if (ptx::thread() / WARP % WARPS != turn || lane() % LANES >= Store::ROW_LANES) continue;
 #pragma unroll
           for (int i = 0; i < Store::THREAD_COLUMNS; ++i) {
             const int column = i / RUN * RUN * Store::ROW_LANES + i % RUN;
             const u32 at = ptx::shared_base() + (i * Store::ROW_LANES + lane()) * sizeof(typename F::State);
             const auto all = turn ? F::merge(ptx::load_shared<typename F::State>(at), state<O>(i)) : state<O>(i);
-            if (turn + 1 < warps) ptx::store_shared(at, all);
+            if (turn + 1 < WARPS) ptx::store_shared(at, all);
             else if (column < own.columns) store_column<O>(work.m, own.left + column, all);
           }
         }

@@ -1,6 +1,6 @@
 // The partial sums of split tiles, which wait in the workspace for the reduction kernel.
 //
-// A slot holds a tile for each product, in blocks of 4 rows by RUN columns. So a warp that stores
+// A slot holds a tile for each product, in whole blocks of 4 rows by RUN columns. So a warp that stores
 // wgmma's fragments writes whole cache lines, and the reduction reads straight through.
 
 #include "epilogue/window.cuh"
@@ -12,8 +12,8 @@ struct Partials {
 
   // The reduction serves every tile size, and learns it at run time.
   DEVICE Partials(const Params& params, int slot, u32 row, u32 column, u32 tile_m = Tile::M, u32 tile_n = Tile::N)
-      : across(tile_n / RUN),
-        product_bytes(tile_m * tile_n * sizeof(Operands::Accumulator)),
+      : across(ceil_div(tile_n, RUN)),
+        product_bytes(ceil_div(tile_m, BLOCK_ROWS) * BLOCK_ROWS * across * RUN * sizeof(Operands::Accumulator)),
         origin(params.partials + slot * Operands::BS * product_bytes + offset(row, column)) {}
 
   DEVICE u32 offset(u32 row, u32 column) const {

@@ -21,7 +21,7 @@ KERNEL(Params) {
   u32 rank = divide(part, split.blocks_per_tile);
   const u32 tile = divide(rank, blocks);
   const u32 run = (part * Block::THREADS + ptx::thread()) / WARP * teams + lane() % teams;
-  const u32 block = run / Partials::BLOCK_ROWS, across = split.tile_n / RUN;
+  const u32 block = run / Partials::BLOCK_ROWS, across = ceil_div(split.tile_n, RUN);
   const int row = block / across * Partials::BLOCK_ROWS + run % Partials::BLOCK_ROWS, column = block % across * RUN;
   const u32 first = span_holding(split, tile * split.tile_steps);
   const u32 count = span_holding(split, (tile + 1) * split.tile_steps - 1) - first + 1;
@@ -31,7 +31,7 @@ KERNEL(Params) {
                            {split.cluster_m * split.tile_m, split.cluster_n * split.tile_n});
   work.m = (work.m * split.cluster_m + rank % split.cluster_m) * split.tile_m;
   work.n = (work.n * split.cluster_n + rank / split.cluster_m) * split.tile_n;
-  const Window window = Window(params, work).from(row, column);
+  const Window window = Window(params, work, split.tile_n).from(row, column);
   const bool inside = row < split.tile_m && window.rows > 0 && window.columns > 0;
   ptx::await_previous_kernel();
 

@@ -24,13 +24,13 @@ BLOCK_ROWS, BLOCK_COLUMNS = 4, 8
 
 def partial_bytes(spec: KernelSpec, slots: int) -> int:
     (m, n), operands = spec.cluster_tile, spec.operands
-    return slots * m * n * operands.bs * operands.accumulator.size
+    return slots * round_up(m, BLOCK_ROWS) * round_up(n, BLOCK_COLUMNS) * operands.bs * operands.accumulator.size
 
 
 def reduction_values(spec: KernelSpec, rows: int, partials: int) -> dict[str, int]:
     """For tiles with so many partials each. The team sets the order of the additions, so it depends only on those."""
     team = min(32, 1 << (partials // PARTIALS_PER_LANE).bit_length() >> 1) or 1
-    runs = round_up(min(rows, spec.tile[0]), BLOCK_ROWS) * spec.tile[1] // BLOCK_COLUMNS
+    runs = round_up(min(rows, spec.tile[0]), BLOCK_ROWS) * ceil_div(spec.tile[1], BLOCK_COLUMNS)
     return {
         "team": team,
         **dict(zip(("tile_m", "tile_n", "cluster_m", "cluster_n"), spec.tile[:2] + spec.cluster, strict=True)),

@@ -83,5 +83,5 @@ template <class Accumulators> DEVICE void store_by_thread_map(const Params& para
     }
   }
   ptx::sync_block();
-  sink.end_tile(window, Store::GROUPS * Store::WARPS_PER_GROUP);
+  sink.template end_tile<WARP, Store::GROUPS * Store::WARPS_PER_GROUP>(window);
 }

@@ -26,10 +26,11 @@ struct Window {
     int columns;
   } arrays[Epilogue::ARRAYS];
 
-  DEVICE Window(const Params& params, const Work& work)
+  // Where runs may be longer than the tile is wide, it must be given that `width`.
+  DEVICE Window(const Params& params, const Work& work, int width = 0)
       : params(params),
         rows(work.m_end - work.m),
-        columns(work.problem->n - work.n),
+        columns(width ? min_of(width, work.problem->n - work.n) : work.problem->n - work.n),
         top(work.m),
         left(work.n),
         fill(work.fill) {

@@ -45,6 +45,10 @@ class Mainloop(ABC):
     def refusal(self, target: Target) -> str | None:
         return None
 
+    def complements(self, problem: Problem, after_packing: bool) -> bool:
+        """Whether it is worth an estimate, though another is preferred. That one may pack the operands first."""
+        return False
+
     def splits_in_clusters(self, target: Target) -> bool:
         """Whether that is worth an estimate where the caller has not asked for it."""
         return False

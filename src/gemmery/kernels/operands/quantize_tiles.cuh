@@ -9,6 +9,9 @@
 
 constexpr int SIDE = QUANTIZED_BLOCK, PATCH = 8, PATCHES = SIDE / PATCH;
 using PatchRow = Run<PATCH>;
+// A warp holds 16 whole rows, and need not wait for the others unless their values count.
+constexpr bool BY_WARPS = Quantizing::PASSES == 1 && (Quantizing::First::BY_ROWS ||
+                                                      !(Quantizing::First::FINDS || Quantizing::First::BY_COLUMNS));
 
 struct Patch {
   const Params& params;
@@ -75,11 +78,11 @@ template <class Pass, int I> struct TilePass {
     }
   }
 
-  // Each pass has its own half of the threads for this.
+  // Each pass has its own half of the threads for this, or half of each warp.
   DEVICE void settle() const {
-    if (ptx::thread() / SIDE != I) return;
+    if ((BY_WARPS ? lane() / 16 : ptx::thread() / SIDE) != I) return;
     const Work& work = patch.work;
-    const int line = ptx::thread() % SIDE;
+    const int line = BY_WARPS ? ptx::thread() / WARP * 16 + lane() : ptx::thread() % SIDE;
     const int row = Pass::BY_ROWS ? work.m * SIDE + line : work.m,
               column = Pass::BY_COLUMNS ? work.n * SIDE + line : work.n;
     const bool is_inside = row < problem.m && column < problem.n;
@@ -166,11 +169,12 @@ KERNEL(Params) {
     visit(TilePass<Quantizing::First, 0>{patch});
     if constexpr (Quantizing::PASSES > 1) visit(TilePass<Quantizing::Last, 1>{patch});
   };
+  auto meet = [] { BY_WARPS ? ptx::sync_warp() : ptx::sync_block(); };
   ptx::await_previous_kernel();
   patch.load();
   each_pass([](const auto& pass) { pass.measure(); });
-  if (Quantizing::First::FINDS || Quantizing::Last::FINDS) ptx::sync_block();
+  if (Quantizing::First::FINDS || Quantizing::Last::FINDS) meet();
   each_pass([](const auto& pass) { pass.settle(); });
-  ptx::sync_block();
+  meet();
   each_pass([](const auto& pass) { pass.round(); });
 }

@@ -74,6 +74,8 @@ class Scheduler(ABC):
     """False where the problems are too many for each to have its own."""
     knows_first_tile: ClassVar[bool] = False
     """Whether it finds that tile without reading memory, and so before the previous kernel ends."""
+    needs_whole_warps: ClassVar[bool] = False
+    """Whether a warp's lanes search for each item together."""
     leaves_partials: ClassVar[bool] = False
     """Whether it splits tiles along K, for a reduction that follows."""
     splits_in_cluster: ClassVar[bool] = False

@@ -28,6 +28,7 @@ class Grouped(Scheduler):
     fields: ClassVar[Mapping[str, Any]] = {"group": Struct("Group", problems="u64", visits="u64", count="int")}
     options = frozenset({"scheduler", "sort_by_k"})
     has_tensor_maps = False
+    needs_whole_warps = True
 
     def settle(self, spec: KernelSpec, members: Columns | None, asked: Config) -> dict[str, Any]:
         assert members

@@ -8,8 +8,11 @@
 constexpr u32 CLUSTER = Tile::CLUSTER_M * Tile::CLUSTER_N;
 
 DEVICE u32 cluster_blocks() { return Scheduling::SPLITS_IN_CLUSTER ? ptx::cluster_blocks() : CLUSTER; }
-DEVICE u32 cluster() { return ptx::block() / cluster_blocks(); }
-DEVICE u32 clusters() { return ptx::blocks() / cluster_blocks(); }
+// Where a block has several teams, each counts as a cluster.
+DEVICE u32 cluster() {
+  return Tile::TEAMS > 1 ? ptx::block() * Tile::TEAMS + ptx::thread() / Tile::TEAM : ptx::block() / cluster_blocks();
+}
+DEVICE u32 clusters() { return ptx::blocks() / cluster_blocks() * Tile::TEAMS; }
 DEVICE u32 rank_m() { return ptx::block() % Tile::CLUSTER_M; }
 DEVICE u32 rank_n() { return ptx::block() % CLUSTER / Tile::CLUSTER_M; }
 

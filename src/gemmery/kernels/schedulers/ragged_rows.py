@@ -20,6 +20,7 @@ class RaggedRows(Scheduler):
     name = "ragged_rows"
     fields: ClassVar[Mapping[str, Any]] = {"ends": ENDS}
     cuts_rows = True
+    needs_whole_warps = True
 
     def estimated_grid(self, kernels: Features, shape: Shape) -> tuple[Any, Any]:
         """A group's size is a guess, so its last tile counts as half empty."""
@@ -31,7 +32,8 @@ class RaggedRows(Scheduler):
         shape, waves = situation.shape, situation.items / kernels.clusters
         idle = (1 - waves / np.ceil(waves)) * (shape.m.max(axis=-1, keepdims=True) <= FEW_ROWS)
         weights = total(shape.copies * shape.n * shape.k) * kernels.b_size
-        return {"idle multiprocessors": constants.ragged.idle * idle * weights / constants.call.memory_rate}
+        rate = constants.call.memory_rate * kernels.memory_speed
+        return {"idle multiprocessors": constants.ragged.idle * idle * weights / rate}
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         problem, as_one = assignment.problem, batch_work(spec, assignment, (1,))

@@ -27,8 +27,10 @@ class Tiling:
         return np.ceil(m / tile_m), np.ceil(n / tile_n)
 
 
-def tile_constants(tile: Triple, cluster: tuple[int, int]) -> Definitions:
-    return dict(zip(("M", "N", "K", "CLUSTER_M", "CLUSTER_N"), tile + cluster, strict=True))
+def tile_constants(tile: Triple, cluster: tuple[int, int], threads: int, teams: int = 1) -> Definitions:
+    """A block holds TEAMS teams of TEAM threads, and each takes tiles of its own."""
+    sizes = dict(zip(("M", "N", "K", "CLUSTER_M", "CLUSTER_N"), tile + cluster, strict=True))
+    return sizes | {"TEAMS": teams, "TEAM": threads // teams}
 
 
 def helper_definitions(
@@ -37,6 +39,6 @@ def helper_definitions(
     """What order.cuh needs, in a kernel whose blocks each take one tile."""
     return {"Tiling": include((tiling or Tiling()).header)} | structs(
         Block={"THREADS": threads, "RESIDENT": resident},
-        Tile=tile_constants(tile, (1, 1)),
+        Tile=tile_constants(tile, (1, 1), threads),
         Scheduling={"BATCH_RANK": batch_rank, "K_ALIGNMENT": 1, "SPLITS_IN_CLUSTER": False},
     )

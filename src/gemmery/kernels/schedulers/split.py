@@ -34,7 +34,7 @@ class Split(Scheduler):
     def cuts(self, kernels: Features, tiles: Any, steps: Any, wanted: int | None) -> tuple[Any, Any]:
         if wanted is not None:
             return np.full_like(tiles, wanted), True
-        filling = np.maximum(2, np.floor(kernels.clusters / tiles))
+        filling = np.maximum(2, np.minimum(steps, np.floor(kernels.clusters / tiles)))
         parts = np.concatenate(np.broadcast_arrays(2, 3, np.maximum(4, np.floor(filling / 2)), filling, STREAM), axis=1)
         cut = Cut.of(tiles, steps, kernels.clusters, parts)
         size = cut.slots * kernels.cluster_m * kernels.cluster_n * kernels.m * kernels.n * kernels.accumulator_size
@@ -45,7 +45,8 @@ class Split(Scheduler):
         own, rows = constants.reduction, np.minimum(kernels.m, situation.shape.m[..., :1])
         late = kernels.crowds * (8 * situation.items > 7 * kernels.clusters)
         size = cut.slots * kernels.cluster_m * kernels.cluster_n * rows * kernels.n * kernels.accumulator_size
-        return {"reduction": (cut.tiles > 0) * (own.launch + own.late * late + size / own.rate)}
+        in_turn = own.partial * cut.spans / np.maximum(1, cut.tiles)
+        return {"reduction": (cut.tiles > 0) * (own.launch + own.late * late + size / own.rate + in_turn)}
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         problem, parts = assignment.problem, parts_of(assignment.config.split_k or 1)

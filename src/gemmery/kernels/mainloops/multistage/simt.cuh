@@ -4,10 +4,6 @@
 
 #include "mainloops/multistage/fragments.cuh"
 
-DEVICE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
-DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); }
-DEVICE int multiply_add(int a, int b, int c) { return a * b + c; }
-
 // Back and forth, so that each instruction shares an operand with the one before it.
 template <class Accumulators>
 DEVICE void multiply(Accumulators& accumulators, int p, const Fragments<A>& a, const Fragments<B>& b) {

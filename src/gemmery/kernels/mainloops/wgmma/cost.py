@@ -39,7 +39,7 @@ def _math_terms(kernels: Features, reads: Any, own: Constants) -> Terms:
     drained = np.where(drains, np.where(kernels.lone, own.lone_drained, own.drained), 1)
     return {
         "tensor cores": own.math * kernels.instructions * kernels.width / 2 * drained,
-        "shared memory": own.shared * reads,
+        "shared memory": own.shared * reads + own.scale_read * kernels.scale_reads,
         "issue": own.shortest_step
         + own.instruction * kernels.instructions
         + own.drained_step * drains

@@ -1,8 +1,8 @@
 // The load warps of the wgmma mainloop. They run ahead of the math warps, across tiles too.
 // One fetches A, one the Bs, and two any block scales. The first also fetches the epilogue's full arguments.
 //
-// TMA fetches a K step where it can. It only knows the edges of the whole matrix, so
-// threads copy a step that ends at a group's or a partition's edge, gathered operands, and those with no tensor map.
+// TMA fetches a K step where it can. Threads copy gathered operands, those with no tensor map, and, beside a gathered
+// one, a step that ends at a group's edge.
 
 #include <Scheduler>
 
@@ -61,7 +61,7 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
     const auto b = fetcher_of_b(params, work);
 #pragma unroll 1
     for (int step = 0; step < stages_for(steps); ++step, ring.advance()) {
-      const int k = steps.begin(step), k_count = steps.length(step);
+      const int k = Pipeline::TRIMS_STEPS ? steps.origin + step * Tile::K : steps.begin(step), k_count = steps.length(step);
       ring.wait_empty();
       if (Operands::BLOCK_SCALED && load_warp >= 2 && step % Pipeline::SCALE_STEPS == 0)
         copy_scales(ring, work, steps, step, load_warp - 2);

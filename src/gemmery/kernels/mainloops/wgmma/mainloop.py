@@ -57,6 +57,9 @@ class Wgmma(Mainloop):
     def refusal(self, target: Target) -> str | None:
         return None if target.has_wgmma else f"it needs a Hopper GPU (sm_90), not {target.name}"
 
+    def splits_in_clusters(self, target: Target) -> bool:
+        return True
+
     def elements(self, problem: Problem) -> tuple[DType, DType] | str:
         a, b = problem.a.view.dtype, problem.bs[0].view.dtype
         if a is F64:

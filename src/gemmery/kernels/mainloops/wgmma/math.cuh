@@ -4,6 +4,7 @@
 #include <C>
 
 #include "mainloops/descriptor.cuh"
+#include "mainloops/wgmma/edges.cuh"
 #include "mainloops/wgmma/scales.cuh"
 
 struct Accumulators {
@@ -38,13 +39,6 @@ struct Mainloop {
   // (lane / 4, lane % 4), 8 rows further down, and 4 further along K. Odd lanes start with the latter, on other banks.
   using Fragments = Vector<Vector<u32, 4>, Tile::K / Pipeline::INSTRUCTION_K>[Pipeline::M_BLOCKS];
   DEVICE void load(Fragments& fragments) const {
-    if constexpr (Pipeline::A_IN_REGISTERS && A::K_MAJOR) {
-      const u32 own = ring.tiles() + A::OFFSET + tile_offset<A>(warp_row + lane() % 16, lane() / 16 * 16);
-#pragma unroll
-      for (int k = 0; k < Tile::K; k += Pipeline::INSTRUCTION_K)
-        fragments[0][k / Pipeline::INSTRUCTION_K] = ptx::load_matrices<4, false>(moved<A>(own, 0, k));
-      return;
-    }
     const u32 odd = lane() % 2;
 #pragma unroll
     for (int i = 0; Pipeline::A_IN_REGISTERS && i < Pipeline::M_BLOCKS * Tile::K / 4; ++i) {
@@ -78,13 +72,14 @@ struct Mainloop {
 
   // Keeps one step in flight: a stage is released once the next one has been issued. Registers that hold A
   // allow none, and the other warpgroup fills the gap.
-  template <class Issued> DEVICE void sum_directly(int count, Accumulators& accumulators, Issued issued) {
+  template <class Issued> DEVICE void sum_directly(const Edges& edges, int count, Accumulators& accumulators, Issued issued) {
     Ring previous;
     Fragments a;
     int step = 0;
 #pragma unroll 1
     do {
       ring.wait_full();
+      edges.trim(ring, step);
       load(a);
       ptx::wgmma_fence();
 #pragma unroll
@@ -107,39 +102,36 @@ struct Mainloop {
   // While this warpgroup promotes, the other one has the tensor cores.
   //
   // A branch between a wgmma's end and its promotion measured 12% slower. So unless it is EXTREME, this stops at the
-  // first step with extreme scales, and returns how many steps are left. Their stages are still there.
-  template <bool EXTREME, class Total> DEVICE int sum_promoted(int count, Total& total) {
-/*START*/
+  // first step with extreme scales, and returns that step. Its stage is still there.
+  template <bool EXTREME, class Total> DEVICE int sum_promoted(const Edges& edges, int first, Total& total) {
+    constexpr bool HOLDS_COLUMNS = Pipeline::HOLDS_COLUMNS && !EXTREME;
 #pragma unroll 1
-    for (int step = 0; step < count; ++step, ring.advance()) {
+    for (int step = first; step < edges.count; ++step, ring.advance()) {
       Scales<Total> scales;
       Fragments a;
       const RingScales source(ring);
-      /*TOP*/ring.wait_full();
+      ring.wait_full();
+      if (!EXTREME || step > first) edges.trim(ring, step);
       load(a);
       const bool extreme = BOTH_SCALED && source.are_extreme();
       source.read_rows(scales, warp_row);
-      if constexpr (Pipeline::HOLDS_COLUMNS) source.read_columns(scales);
+      if constexpr (HOLDS_COLUMNS) source.read_columns(scales);
 #pragma unroll
       for (int block = 0; block < Accumulators::BLOCKS; ++block) {
         Accumulators::Block accumulators;
-        /*BEFORE*/
         ptx::wgmma_fence();
         multiply(accumulators, a, block, false);
         ptx::wgmma_commit();
-        /*AFTER*/
-        /*ROWS*/
         if (BOTH_SCALED && !EXTREME && block == 0 && extreme) {
           ptx::wgmma_wait<0>();
           pin(accumulators);
-          return count - step;
+          return step;
         }
-        /*SHADOW*/
         ptx::wgmma_wait<0>();
         pin(accumulators);
         if (block == Accumulators::BLOCKS - 1) ring.release();
-        if constexpr (!Pipeline::HOLDS_COLUMNS) source.read_columns(scales);
-        /*PROMOTE*/scales.template promote<EXTREME>(total, [&](auto promote) {
+        if constexpr (!HOLDS_COLUMNS) source.read_columns(scales);
+        scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int own = 0; own < Accumulators::VALUES; ++own) {
             const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own,
@@ -150,7 +142,7 @@ struct Mainloop {
         });
       }
     }
-    return 0;
+    return edges.count;
   }
 
   DEVICE void pass_over(int stages) {
@@ -166,16 +158,17 @@ struct Mainloop {
   template <class Issued>
   DEVICE void sum(const Params& params, const Work& work, Accumulators& accumulators, Issued issued) {
     const Steps steps(work);
+    const Edges edges(steps);
     if constexpr (!Operands::PROMOTED) {
-      sum_directly(steps.count, accumulators, issued);
+      sum_directly(edges, steps.count, accumulators, issued);
     } else {
       // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
       const int direct =
           Operands::BLOCK_SCALED ? 0 : max_of(min_of((params.promote_from - work.k_begin) / Tile::K, steps.count), 1);
       if constexpr (Operands::BLOCK_SCALED) accumulators = {};
-      else sum_directly(direct, accumulators, [] {});
-      const int left = sum_promoted<false>(steps.count - direct, accumulators);
-      if constexpr (BOTH_SCALED) sum_promoted<true>(left, accumulators);
+      else sum_directly(edges, direct, accumulators, [] {});
+      const int stopped = sum_promoted<false>(edges, direct, accumulators);
+      if constexpr (BOTH_SCALED) sum_promoted<true>(edges, stopped, accumulators);
       issued();
     }
   }

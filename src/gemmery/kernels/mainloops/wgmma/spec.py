@@ -138,7 +138,7 @@ class WgmmaSpec(KernelSpec):
     @property
     def copies_steps(self) -> bool:
         """Whether threads copy some K steps of both operands."""
-        return not self.scheduler.has_tensor_maps or self.scheduler.cuts_k
+        return not self.scheduler.has_tensor_maps or (self.scheduler.cuts_k and bool(self.operands.gathered_sides))
 
     @property
     def thread_loads(self) -> bool:
@@ -157,9 +157,7 @@ class WgmmaSpec(KernelSpec):
 
     @property
     def a_in_registers(self) -> bool:
-        """wgmma cannot transpose tf32. And two halves would each read A, where shared memory bounds a step."""
-        size = self.operands.a.element.size
-        return (size == 4 and not self.operands.a.k_major) or (size == 1 and self.n_blocks == 2)
+        return self.operands.a.element.size == 4 and not self.operands.a.k_major
 
     # ---- Registers
 
@@ -190,7 +188,7 @@ class WgmmaSpec(KernelSpec):
 
     def _spare_beside(self, column_scales: int) -> int:
         scales = self.operands.block_scaled * (2 * self.m_blocks + column_scales)
-        fragments = self.a_in_registers * self.m_blocks * self.tile[2] * self.operands.a.element.size // 8
+        fragments = self.a_in_registers * self.m_blocks * self.tile[2] // 2
         storing = self.m_blocks * self.width // 2 + self.store.registers(self.operands.accumulator.size)
         limit = self.registers[1] or min(MAX_REGISTERS, REGISTER_FILE // self.threads // 8 * 8)
         needed = max(self.accumulator_registers + scales + fragments, storing)
@@ -279,7 +277,7 @@ class WgmmaSpec(KernelSpec):
 
     def _is_k_major(self, side: int) -> bool:
         """A tf32 A can be transposed on its way through registers."""
-        return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.operands.a.element.size == 4))
+        return self.operands[side].k_major or not (self.instruction.transposes or (side == 0 and self.a_in_registers))
 
     @cached_property
     def _shared_tiles(self) -> list[SharedTile]:
@@ -301,13 +299,14 @@ class WgmmaSpec(KernelSpec):
     # ---- Cost
 
     def tile_features(self) -> dict[str, float]:
-        b_line = self.tile[1] * self.operands.b.element.size
+        b_line, rereads = self.tile[1] * self.operands.b.element.size, 1 if self._holds_columns else self.m_blocks
         return super().tile_features() | {
             "width": self.instruction_shape[1],
             "instructions": self.tile[0] // ROWS * self.n_blocks * self.tile[2] // self.instruction.k,
             "lone": self.tile_groups == 1,
             "pingpong": self.pingpong,
             "a_in_registers": self.a_in_registers,
+            "scale_reads": self.operands.block_scaled * self._column_scales * 4 * self.tile_groups * rereads,
             "b_alignment": BANK_ROW if self._is_k_major(1) else math.gcd(BANK_ROW, b_line),
             "crowds": not self.leaves_room,
             "copies": self.copy_accesses(self.operands.gathered_sides if self.scheduler.has_tensor_maps else (0, 1)),
@@ -332,6 +331,7 @@ class WgmmaSpec(KernelSpec):
             "TILE_WARPS": 4 * self.tile_groups,
             "TMA_LOADS": self.scheduler.has_tensor_maps,
             "COPIES_STEPS": self.copies_steps,
+            "TRIMS_STEPS": self.scheduler.cuts_k and not self.copies_steps,
             "THREAD_LOADS": self.thread_loads,
             "LOAD_WARPS": 4 if self.thread_loads or self.operands.block_scaled else 2,
             "COPY_WARPS": 4 * self.thread_loads,
