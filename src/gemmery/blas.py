@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
+from gemmery import ops
 from gemmery.api.products import matmul
 from gemmery.errors import DTypeError, ShapeError
 from gemmery.interop import library_of
 from gemmery.problem.arithmetic import whole_number
-from gemmery.problem.dtypes import FLOATS, dtype_of
+from gemmery.problem.dtypes import COMPLEX, FLOATS, dtype_of
+from gemmery.problem.operands import Mapped
 from gemmery.problem.overlap import overlaps_itself
 from gemmery.problem.view import View
 
@@ -19,8 +21,9 @@ class Descriptor:
     """C <- alpha·op(A)·op(B) + beta·C, where op(A) is m×k and op(B) is k×n. Distances count elements."""
 
     column_major: bool = False
-    trans_a: bool = False
-    trans_b: bool = False
+    trans_a: bool | Literal["C"] = False
+    trans_b: bool | Literal["C"] = False
+    """True transposes, and "C" conjugates too."""
     m: int
     n: int
     k: int
@@ -31,8 +34,8 @@ class Descriptor:
     stride_a: int = 0
     stride_b: int = 0
     stride_c: int = 0
-    alpha: float = 1.0
-    beta: float = 0.0
+    alpha: complex = 1.0
+    beta: complex = 0.0
     dtype: Any = "float32"
 
 
@@ -50,13 +53,16 @@ def gemm(
 
 
 def _matrices(
-    descriptor: Descriptor, name: str, buffer: Any, offset: int, rows: int, columns: int, transposed: bool
+    descriptor: Descriptor, name: str, buffer: Any, offset: int, rows: int, columns: int, transposed: object
 ) -> Any:
     """A (batch, rows, columns) view of a flat buffer."""
-    dtype, library = dtype_of(descriptor.dtype, "the descriptor's dtype", FLOATS), library_of([buffer], "gm.blas")
+    dtype, library = (
+        dtype_of(descriptor.dtype, "the descriptor's dtype", (*FLOATS, *COMPLEX)),
+        library_of([buffer], "gm.blas"),
+    )
     (layout,), _ = library.inspect([buffer], 0 if name == "c" else 1)
     given, shape = layout.dtype, layout.shape
-    if isinstance(buffer, list | tuple) or dtype_of(given, name) is not dtype:
+    if isinstance(buffer, list | tuple) or dtype_of(given, name).plain is not dtype:
         raise DTypeError(
             f"{name} must be an array of {dtype}, as the descriptor says, not {type(buffer).__name__} of {given}"
         )
@@ -77,4 +83,4 @@ def _matrices(
         raise ShapeError(
             f"the matrices of c overlap each other: stride_c is {stride}, for {count} matrices with ldc {leading}"
         )
-    return matrices
+    return Mapped(matrices, ops.conj) if dtype.part and transposed in ("C", "c") else matrices

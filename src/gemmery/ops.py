@@ -14,7 +14,7 @@ from gemmery.errors import ConfigError
 from gemmery.expr import operators
 from gemmery.expr.erf import erf as _erf
 from gemmery.expr.functions import function_of as _function
-from gemmery.expr.program import OPS, Op, register
+from gemmery.expr.program import OPS, SELECTS_PARTS, Op, register
 
 
 def define(
@@ -46,8 +46,14 @@ def _sigmoid(x: Any) -> Any:
         return 1 / (1 + np.exp(-x))
 
 
-def _selecting(name: str, arity: int, cuda: str, numpy: Callable[..., Any], derivative: Callable[..., Any]) -> str:
-    return register(Op(name, arity, cuda, numpy, derivative, selects=True, integer=cuda))
+def _selecting(
+    name: str, arity: int, cuda: str, numpy: Callable[..., Any], derivative: Callable[..., Any], **more: Any
+) -> str:
+    return register(Op(name, arity, cuda, numpy, derivative, selects=True, integer=cuda, **more))
+
+
+def _analytic(name: str, numpy: Callable[..., Any], derivative: Callable[..., Any]) -> Callable[..., Any]:
+    return _function(register(Op(name, 1, f"{name}(x)", numpy, derivative, on_complex=f"complex_{name}")))
 
 
 def _shares(first_wins: Any, tie: Any) -> tuple[Any, Any]:
@@ -67,9 +73,10 @@ _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
 
 abs, log = _function(operators.ABSOLUTE), _function(operators.LOG)
-exp: _Function = define("exp", cuda="exp(x)", numpy=np.exp, derivative=lambda x: exp(x))
-sqrt: _Function = define("sqrt", cuda="sqrt(x)", numpy=np.sqrt, derivative=lambda x: 0.5 / sqrt(x))
-tanh: _Function = define("tanh", cuda="tanh(x)", numpy=np.tanh, derivative=lambda x: 1 - tanh(x) * tanh(x))
+conj, real, imag = map(_function, (operators.CONJUGATE, operators.REAL, operators.IMAGINARY))
+exp: _Function = _analytic("exp", np.exp, lambda x: exp(x))
+sqrt: _Function = _analytic("sqrt", np.sqrt, lambda x: 0.5 / sqrt(x))
+tanh: _Function = _analytic("tanh", np.tanh, lambda x: 1 - tanh(x) * tanh(x))
 erf = define("erf", cuda="erf(x)", numpy=_erf, derivative=lambda x: 2 / math.sqrt(math.pi) * exp(-x * x))
 
 _LESSER, _GREATER = "x < y || x != x ? x : y", "x > y || x != x ? x : y"
@@ -81,7 +88,12 @@ AT_LEAST = _selecting("maximum", 2, _GREATER, np.maximum, lambda x, y: (x >= y, 
 minimum, maximum, _at_most, _at_least = map(_function, (MINIMUM, MAXIMUM, AT_MOST, AT_LEAST))
 where = _function(
     _selecting(
-        "where", 3, "x != 0 ? y : z", lambda x, y, z: np.where(x != 0, y, z), lambda x, y, z: (None, x != 0, x == 0)
+        "where",
+        3,
+        "x != 0 ? y : z",
+        lambda x, y, z: np.where(x != 0, y, z),
+        lambda x, y, z: (None, x != 0, x == 0),
+        on_complex=SELECTS_PARTS,
     )
 )
 

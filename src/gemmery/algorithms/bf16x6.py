@@ -24,10 +24,9 @@ def bf16x6(problem: Problem, mainloop: Mainloop) -> Steps | None:
     if problem.product.is_group or problem.product.cuts_k or any(x.scale or x.gather for x in problem.operands):
         return None
     sides = [0] + [1] * len(problem.bs)
-    steps = Steps(problem, (BF16, BF16), promoted=True).after(
+    return Steps(problem, (BF16, BF16), promoted=True, small_sixths=5).after(
         [
             Pack.of(operand, _writer(side), mainloop.packed_axis(problem, side, BF16))
             for side, operand in zip(sides, problem.operands, strict=True)
         ]
     )
-    return steps._replace(promote_from=steps.problem.k * 5 // 6)

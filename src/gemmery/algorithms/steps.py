@@ -11,7 +11,7 @@ from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.operands.loads import Operands
 from gemmery.kernels.operands.pack import Pack
 from gemmery.kernels.operands.shared_tile import BANK_ROW
-from gemmery.problem.dtypes import DType
+from gemmery.problem.dtypes import F64, DType
 from gemmery.problem.problem import Problem
 
 
@@ -44,12 +44,16 @@ class Steps(NamedTuple):
     tf32: bool = False
     packs: tuple[Pack | None, ...] = ()
     """None at all, or an entry for A and for each B."""
-    promote_from: int = 0
-    """Before this K, products are so small that they need no promotion."""
+    small_sixths: int = 0
+    """How much of K comes first with products so small that they need no promotion."""
+
+    @property
+    def promote_from(self) -> int:
+        return self.problem.k * self.small_sixths // 6
 
     def on(self, problem: Problem) -> Steps:
         """For a like problem of other sizes, where there are no packs."""
-        return Steps(problem, self.elements, self.promoted, self.tf32)
+        return Steps(problem, self.elements, self.promoted, self.tf32, (), self.small_sixths)
 
     def after(self, packs: list[Pack | None]) -> Steps:
         pairs = zip(self.problem.operands, packs, strict=True)
@@ -58,7 +62,8 @@ class Steps(NamedTuple):
 
     @property
     def operands(self) -> Operands:
-        return Operands.of(self.problem, self.elements, self.promoted, self.tf32)
+        operands = Operands.of(self.problem, self.elements, self.promoted, self.tf32)
+        return replace(operands, accumulator=F64) if self.elements[0] is F64 else operands
 
     @property
     def placement(self) -> Placement:

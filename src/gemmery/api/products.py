@@ -24,8 +24,8 @@ def matmul(
     b: Array | tuple[Array, ...],
     *,
     c: Array = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     out: Array = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
@@ -47,7 +47,7 @@ def matmul(
         out_dtype: A name, or a framework's dtype. The default is that of `out`, or else follows the inputs.
         epilogue: An element-wise function, written with Python's operators and gm.ops.
         args: Its further arguments: numbers, or arrays that broadcast against the result.
-        precision: "tf32" or "bf16x6" for f32 inputs, "fast_accumulate" for fp8.
+        precision: "emulated" for f32, f64 and complex inputs, "tf32" or "bf16x6" for f32, "fast_accumulate" for fp8.
         batch_invariant: Whether a row's bits must not depend on M or on the other rows.
         symmetric: Promises a symmetric result, whose lower triangle is then mirrored. `x @ x.T` needs no promise.
         config: Fixes any part of the kernel.
@@ -68,8 +68,8 @@ def grouped_matmul(
     b: Sequence[Array],
     *,
     c: Array = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     out: Array = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
@@ -102,8 +102,8 @@ def ragged_matmul(
     ends: Array,
     *,
     c: Array = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     out: Array = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,
@@ -137,8 +137,8 @@ def partitioned_matmul(
     *,
     multiple: int = 1,
     c: Array = None,
-    alpha: float = 1.0,
-    beta: float | None = None,
+    alpha: complex = 1.0,
+    beta: complex | None = None,
     out: Array = None,
     out_dtype: Any = None,
     epilogue: Callable[..., Any] | None = None,

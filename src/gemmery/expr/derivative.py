@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from gemmery.errors import ConfigError
-from gemmery.expr.operators import GATE, MULTIPLY
+from gemmery.expr.complex_parts import complex_steps
+from gemmery.expr.operators import ABSOLUTE, COMPLEX, CONJUGATE, GATE, IMAGINARY, MULTIPLY, POWER, REAL
 from gemmery.expr.program import INPUT, INTEGER, OPS, Program
 from gemmery.expr.recording import Recording
 from gemmery.expr.trace import trace
@@ -88,13 +89,32 @@ def times(recording: Recording, gradient: Any, partial: Any, selects: bool) -> A
     return recording.call(GATE if selects else MULTIPLY, gradient, partial)
 
 
+_NOT_ANALYTIC: dict[str, Callable[..., tuple[Any, ...]]] = {
+    CONJUGATE: lambda g, z: (g.conj(),),
+    REAL: lambda g, z: (g,),
+    IMAGINARY: lambda g, z: (g.recording.call(COMPLEX, 0, -g),),
+    ABSOLUTE: lambda g, z: (z.conj() / (abs(z) + (z == 0)) * g,),
+    COMPLEX: lambda g, x, y: (g.real, -g.imag),
+}
+"""From the gradient of the result and the operands to the operands' gradients."""
+
+
 def pullback(
-    program: Program, number: Leaf, inputs: Sequence[Any], gradients: Sequence[Any], rules: Iterable[Rule] = ()
+    program: Program,
+    number: Leaf,
+    inputs: Sequence[Any],
+    gradients: Sequence[Any],
+    rules: Iterable[Rule] = (),
+    complex_inputs: Container[int] = (),
 ) -> list[Any]:
-    """From the gradient of each result to that of each input. None stands for none, which NaN cannot taint."""
+    """From the gradient of each result to that of each input. None stands for none, which NaN cannot taint.
+
+    A gradient g stands for the change real(g·dz), as in JAX. That of a real value is real.
+    """
     recording, by_op = inputs[0].recording, {rule.op: rule for rule in rules}
     values = replay(program, recording, inputs, number)
     found: list[Any] = [None] * len(program.steps)
+    is_complex = complex_steps(program, complex_inputs)
 
     def add(step: int, term: Any) -> None:
         found[step] = term if found[step] is None else found[step] + term
@@ -106,6 +126,12 @@ def pullback(
         if found[step] is None or what not in OPS:
             continue
         arguments = [values[operand] for operand in operands]
+        if what in _NOT_ANALYTIC and (what == COMPLEX or is_complex[operands[0]]):
+            for operand, term in zip(operands, _NOT_ANALYTIC[what](found[step], *arguments), strict=True):
+                add(operand, term)
+            continue
+        if what == POWER and is_complex[step] and not is_complex[operands[0]]:  # A negative base has a logarithm.
+            arguments[0] = recording.call(COMPLEX, arguments[0], 0)
         if what in by_op:
             steps = replay(by_op[what].partials, recording, arguments, number)
             partials = [
@@ -115,7 +141,8 @@ def pullback(
             partials = list(enumerate(_partials(what, OPS[what].derivative, arguments)))
         for index, partial in partials:
             if partial is not None:
-                add(operands[index], times(recording, found[step], partial, OPS[what].selects))
+                term = times(recording, found[step], partial, OPS[what].selects)
+                add(operands[index], term.real if is_complex[step] and not is_complex[operands[index]] else term)
     by_input = {operands[0]: found[step] for step, (what, operands) in enumerate(program.steps) if what == INPUT}
     return [by_input.get(index) for index in range(len(inputs))]
 

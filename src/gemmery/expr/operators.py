@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gemmery.expr.program import OPS, Op, register
+from gemmery.expr.program import EACH_PART, OPS, Op, register
 
 
 def _logical(name: str, arity: int, cuda: str, numpy: Callable[..., Any]) -> str:
@@ -17,10 +17,10 @@ def _power_derivative(x: Any, y: Any) -> tuple[Any, Any]:
     return y * x ** (y - 1 + (y == 0)), x**y * x.recording.call(LOG, x + (x == 0))
 
 
-ADD = register(Op("+", 2, "x + y", np.add, lambda x, y: (1, 1), integer="u64(x) + y"))
-SUBTRACT = register(Op("-", 2, "x - y", np.subtract, lambda x, y: (1, -1), integer="u64(x) - y"))
-MULTIPLY = register(Op("*", 2, "x * y", np.multiply, lambda x, y: (y, x)))
-DIVIDE = register(Op("/", 2, "x / y", np.divide, lambda x, y: (1 / y, -x / y / y)))
+ADD = register(Op("+", 2, "x + y", np.add, lambda x, y: (1, 1), integer="u64(x) + y", on_complex=EACH_PART))
+SUBTRACT = register(Op("-", 2, "x - y", np.subtract, lambda x, y: (1, -1), integer="u64(x) - y", on_complex=EACH_PART))
+MULTIPLY = register(Op("*", 2, "x * y", np.multiply, lambda x, y: (y, x), on_complex="complex_multiply"))
+DIVIDE = register(Op("/", 2, "x / y", np.divide, lambda x, y: (1 / y, -x / y / y), on_complex="complex_divide"))
 REMAINDER = register(
     Op(
         "%",
@@ -31,12 +31,26 @@ REMAINDER = register(
         integer="y == 0 || y == -1 ? 0 : x % y + (x % y != 0 && (x < 0) != (y < 0) ? y : 0)",
     )
 )
-POWER = register(Op("**", 2, "y == 2 ? x * x : pow(x, y)", np.power, _power_derivative))
-NEGATE = register(Op("-", 1, "-x", np.negative, lambda x: -1, integer="-u64(x)"))
+POWER = register(Op("**", 2, "y == 2 ? x * x : pow(x, y)", np.power, _power_derivative, on_complex="complex_power"))
+NEGATE = register(Op("-", 1, "-x", np.negative, lambda x: -1, integer="-u64(x)", on_complex=EACH_PART))
 ABSOLUTE = register(Op("abs", 1, "fabs(x)", np.abs, lambda x: (x > 0) - (x < 0), integer="x < 0 ? -u64(x) : x"))
-LOG = register(Op("log", 1, "log(x)", np.log, lambda x: 1 / x))
+LOG = register(Op("log", 1, "log(x)", np.log, lambda x: 1 / x, on_complex="complex_log"))
+CONJUGATE = register(Op("conj", 1, "x", np.conj, lambda x: 1, integer="x"))
+REAL = register(Op("real", 1, "x", np.real, lambda x: 1, integer="x"))
+IMAGINARY = register(Op("imag", 1, "0", np.imag, lambda x: None, integer="0"))
+"""Kernels meet these three only on real values: complex_parts.py takes the others apart."""
+COMPLEX = register(Op("complex", 2, "", lambda x, y: x + 1j * y, None))
+"""A complex value from its parts."""
 GATE = register(
-    Op("gate", 2, "y == 0 ? 0 : x * y", lambda x, y: np.where(y == 0, 0, x * y), lambda x, y: (y, x), selects=True)
+    Op(
+        "gate",
+        2,
+        "y == 0 ? 0 : x * y",
+        lambda x, y: np.where(y == 0, 0, x * y),
+        lambda x, y: (y, x),
+        selects=True,
+        on_complex="complex_gate",
+    )
 )
 """Multiplies a gradient by the partial derivative of an op that selects."""
 JOIN = register(Op("join", 2, "", lambda x, y: x * 2**32 + y, lambda x, y: (None, None), integer="x * (1ll << 32) + y"))

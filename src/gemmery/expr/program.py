@@ -34,6 +34,11 @@ class Op:
     """Those that its expression needs."""
     stored_as: str = "{}"
     """The C++ type of an output that holds its result, from that output's own."""
+    on_complex: str | None = None
+    """What it does to complex values: EACH_PART, SELECTS_PARTS, or the name of a function in kernels/complex.cuh."""
+
+
+EACH_PART, SELECTS_PARTS = "each part", "selects parts"
 
 
 OPS: dict[str, Op] = {}

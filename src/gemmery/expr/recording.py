@@ -16,6 +16,8 @@ MAX_STEPS = 1000
 MAX_NUMBERS = 512
 """In one call, alpha and beta among them. They travel as a kernel's parameters."""
 NUMBER_TYPES = (float, int, np.floating, np.integer, np.bool_)
+COMPLEX_TYPES = (complex, np.complexfloating)
+ANY_NUMBER_TYPES = (*NUMBER_TYPES, *COMPLEX_TYPES)
 _WHOLE_TYPES = (int, np.integer, np.bool_)
 _EXACT_IN_DOUBLE, _INT64_END = 2**53, 2**63
 
@@ -46,6 +48,8 @@ class Recording(Recorder):
             return self.apply(operators.JOIN, [self.new_number(INTEGER, part) for part in divmod(whole, 2**32)])
         if isinstance(value, NUMBER_TYPES):
             return self.new_number(NUMBER, value)
+        if isinstance(value, COMPLEX_TYPES):
+            return self.apply(operators.COMPLEX, [self.new_number(NUMBER, part) for part in (value.real, value.imag)])
         if type(value) is TracedScaled:
             value.refuse()
         if hasattr(value, "shape"):
@@ -99,6 +103,8 @@ class Traced:
     __or__ = __ror__ = _forward(operators.OR)
     __xor__ = __rxor__ = _forward(operators.XOR)
     __neg__, __abs__, __invert__ = _forward(operators.NEGATE), _forward(operators.ABSOLUTE), _forward(operators.NOT)
+    conj = conjugate = _forward(operators.CONJUGATE)
+    real, imag = property(_forward(operators.REAL)), property(_forward(operators.IMAGINARY))
 
     def __pos__(self) -> Traced:
         return self

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmery.errors import ConfigError
-from gemmery.expr.program import OPS, Op, Program, register
+from gemmery.expr.program import EACH_PART, OPS, Op, Program, register
 
 KINDS = ("sum", "max", "min", "logsumexp", "argmax", "argmin")
 """In the order of `Kind` in kernels/epilogue/fold.cuh."""
@@ -27,7 +27,9 @@ class Reduction(NamedTuple):
 
 
 KEYS = {
-    (kind, axes): register(Op(f"reduce.{kind}{list(axes)}", 1, "x", lambda x: x, None))
+    (kind, axes): register(
+        Op(f"reduce.{kind}{list(axes)}", 1, "x", lambda x: x, None, on_complex=EACH_PART if kind == "sum" else None)
+    )
     for kind in KINDS
     for axes in AXES
 }

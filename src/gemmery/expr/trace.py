@@ -40,7 +40,7 @@ def _compiled_recording(numbers: list[float]) -> Recording:
 
 
 def trace(
-    function: Callable[..., Any], role: str, parameters: Sequence[float | None], numbers: list[float]
+    function: Callable[..., Any], role: str, parameters: Sequence[complex | None], numbers: list[float]
 ) -> tuple[Program, bool]:
     """Records `function`, and says whether it returned a tuple.
 

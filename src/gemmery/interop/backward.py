@@ -10,28 +10,36 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from gemmery import ops
 from gemmery.errors import ConfigError
+from gemmery.expr.complex_parts import complex_steps
 from gemmery.expr.derivative import Rule, as_function, pullback, replay, values_of
 from gemmery.expr.program import INPUT, Program
 from gemmery.interop import frozen, is_column_major
 from gemmery.interop.epilogue_gradient import Differentiated, backward_program
 from gemmery.problem import dtypes
+from gemmery.problem.complex_values import complex_results, linear_type
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.operands import Mapped
+from gemmery.problem.problem import EMULATED
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.signature import ALPHA, BETA, GROUPED, MATMUL, Places
-from gemmery.runtime.call import Call, Options, bind, bind_grouped
+from gemmery.runtime.call import Call, Options, bind, bind_grouped, input_types
 
 Column = list[Any]
 
 
 class Library(Protocol):
-    """Beyond this, arrays need only shape, dtype, mT, slicing, reshape and *."""
+    """Beyond this, arrays need only shape, dtype, mT, real, slicing, reshape and *."""
 
     @property
     def run(self) -> Callable[[Call], list[Any]]: ...
 
-    def cast(self, array: Any, dtype: Any) -> Any: ...
+    def cast(self, array: Any, dtype: Any) -> Any:
+        """To one of its own types, or to a name."""
+
+    def in_convention(self, gradient: Any) -> Any:
+        """Turns its complex gradients into those of expr/derivative.py, and back."""
 
     def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
         """Undoes broadcasting, with a fixed order of additions."""
@@ -57,6 +65,14 @@ def _transposed(column: Column) -> Column:
     return [array.mT for array in column]
 
 
+def _is_complex(array: Any) -> bool:
+    return dtype_of(array.dtype, "an array").part is not None
+
+
+def _real(array: Any) -> Any:
+    return array.real if array is not None and _is_complex(array) else array
+
+
 class _Gradient(NamedTuple):
     step: int
     dtype: Any
@@ -73,7 +89,9 @@ class Backward:
         self.is_frozen = frozen.has_frozen_bs(call)
         if self.is_frozen:
             self.bs = [frozen.weights_of(call, columns, 1 + p) for p in range(self.products)]
-        self.dtype, self.ends = self.a[0].dtype, None
+        types = input_types(call)
+        self.linear, self.complex_results = linear_type(self.signature, types), complex_results(self.signature, types)
+        self.dtype, self.ends = self.a[0].dtype if self.linear is types[0] else self.linear.name, None
         self.places, self.product = Places.of(self.signature), product_of(self.signature, self.bs[0][0].shape)
         self.ragged_rows = self.product.cuts_rows
         if self.places.ends is not None:
@@ -87,6 +105,8 @@ class Backward:
     ) -> dict[int, Column]:
         """By the index of the input's column. Those that no gradient reaches are left out."""
         self.epilogue = epilogue
+        pairs = zip(of_results, self.complex_results, strict=True)
+        of_results = [column if is_complex else list(map(_real, column)) for column, is_complex in pairs]
         of_products, found = self._through_epilogue(saved, of_results, needs)
         found = {index: list(map(self._unbroadcast, column, self.columns[index])) for index, column in found.items()}
         of_products = {p: [self.library.cast(each, self.dtype) for each in column] for p, column in of_products.items()}
@@ -119,7 +139,7 @@ class Backward:
         wanted += [_Gradient(steps[index], inputs[index][0].dtype) for index in reached if index >= self.products]
         if self.signature.has_c and needs[-1] and not self.signature.zero_beta and 0 in steps:
             places.append(len(needs) - 1)
-            wanted.append(_Gradient(steps[0], self.columns[-1][0].dtype))
+            wanted.append(_Gradient(steps[0], self.dtype if self.linear.part else self.columns[-1][0].dtype))
 
         # The rows past the last end must not reach the gradient of c or of an argument, and only a kernel knows them.
         may_pass = not (self.ragged_rows and places)
@@ -136,7 +156,7 @@ class Backward:
         columns, accumulators = [found[each] for each in wanted], [p for p in reached if p < self.products]
         of_others = dict(zip(places, columns[len(accumulators) :], strict=True))
         if self.signature.has_c and len(needs) - 1 in of_others:
-            of_others[len(needs) - 1] = [each * self.numbers[BETA] for each in columns[-1]]
+            of_others[len(needs) - 1] = [each * self.signature.factor(BETA, self.numbers) for each in columns[-1]]
         return dict(zip(accumulators, columns, strict=False)), of_others
 
     def _elementwise(
@@ -173,7 +193,8 @@ class Backward:
                     f"an argument with rows for each group, of shape {tuple(argument.shape)}, has no gradient"
                 )
             ((gradient,),) = self._multiply([self.library.ones(gradient, (1, gradient.shape[0]))], [gradient], True)
-        return self.library.cast(self.library.sum_to(gradient, argument.shape), argument.dtype)
+        total = self.library.sum_to(gradient, argument.shape)
+        return self.library.cast(total if _is_complex(argument) else _real(total), argument.dtype)
 
     def _operand(self, index: int, arrays: Column, transposed: bool) -> Column:
         arrays = _transposed(arrays) if transposed else arrays
@@ -189,13 +210,22 @@ class Backward:
         With `transposes`, the products give its transpose.
         """
         total: Column | None = None
-        keywords: dict[str, Any] = {"alpha": self.numbers[ALPHA], "precision": self.signature.precision}
+        program, is_complex = self.signature.operands[index].function, _is_complex(operand[0])
+        alpha, precision = self.signature.factor(ALPHA, self.numbers), self.signature.precision
+        # A complex result of real operands has complex gradients, which the precisions of real types do not take.
+        keywords: dict[str, Any] = {
+            "alpha": alpha,
+            "precision": None if self.linear.part and precision != EMULATED else precision,
+        }
+        takes_real = bool(self.linear.part) and not is_complex
         for position, (left, right) in enumerate(terms, 1):
             is_last = position == len(terms)
-            keywords["out_dtype"] = self.dtype if is_last else dtypes.accumulator_type(dtype_of(self.dtype, "a")).name
-            if is_last and (program := self.signature.operands[index].function):
-                keywords["epilogue"] = _through(program, self.numbers, self.epilogue.rules)
+            keywords["out_dtype"] = operand[0].dtype if is_last else dtypes.accumulator_type(self.linear).name
+            if is_last and program:
+                keywords["epilogue"] = _through(program, self.numbers, self.epilogue.rules, is_complex, takes_real)
                 keywords["args"] = [_transposed(operand) if transposes else operand]
+            elif is_last and takes_real:
+                keywords["epilogue"] = ops.real
             (total,) = self._multiply(left, right, self.ends is not None, total, **keywords)
         assert total
         return [
@@ -246,9 +276,17 @@ class Backward:
         return self._of_operand(1 + p, [term], b, transposes)
 
 
-def _through(program: Program, numbers: Sequence[float], rules: Sequence[Rule]) -> Callable[[Any, Any], Any]:
+def _through(
+    program: Program, numbers: Sequence[float], rules: Sequence[Rule], is_complex: bool, takes_real: bool
+) -> Callable[[Any, Any], Any]:
+    """For an operand that may be complex, or may be real and have a complex gradient."""
+    inputs = (0,) * is_complex
+    takes_real = takes_real or (is_complex and not complex_steps(program, inputs)[program.results[0]])
+
     def epilogue(gradient: Any, x: Any) -> Any:
-        (found,) = pullback(program, values_of(numbers), [x], [gradient], rules)
+        (found,) = pullback(
+            program, values_of(numbers), [x], [gradient.real if takes_real else gradient], rules, inputs
+        )
         return 0 if found is None else found
 
     return epilogue

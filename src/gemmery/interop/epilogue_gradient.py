@@ -28,6 +28,7 @@ class Differentiated(NamedTuple):
     numbers: int
     """How many the program and the rules use."""
     saves_partials: bool = False
+    complex_inputs: tuple[int, ...] = ()
 
 
 class Derived(NamedTuple):
@@ -56,7 +57,8 @@ class _Derivation(Recording):
         return [self.value(INPUT, index) for index in range(first, first + count)]
 
     def pullback(self, gradients: Sequence[Any]) -> list[Any]:
-        found = pullback(self._of.program, self.value, self.inputs(0, len(self._of.needed)), gradients, self._of.rules)
+        of = self._of
+        found = pullback(of.program, self.value, self.inputs(0, len(of.needed)), gradients, of.rules, of.complex_inputs)
         return [each if needed else None for each, needed in zip(found, self._of.needed, strict=True)]
 
     def jacobian(self) -> list[list[Any]]:

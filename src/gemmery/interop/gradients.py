@@ -23,12 +23,13 @@ from gemmery.interop.epilogue_gradient import (
 )
 from gemmery.ops import BUILT_IN
 from gemmery.problem import dtypes
+from gemmery.problem.complex_values import complex_inputs, linear_type
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.limits import MAX_ARRAYS
 from gemmery.problem.signature import QUANTIZE, Places
-from gemmery.runtime.call import Call
+from gemmery.runtime.call import Call, input_types
 
-_DIFFERENTIABLE = (dtypes.F64, dtypes.F32, *dtypes.HALVES)
+_DIFFERENTIABLE = (dtypes.F64, dtypes.F32, *dtypes.HALVES, *dtypes.COMPLEX)
 
 
 class Tape(NamedTuple):
@@ -84,11 +85,15 @@ def _differentiated(call: Call, tape: Tape) -> Differentiated:
             forward_program(Differentiated(operand.function, 1, (True,), tape.rules, len(call.numbers)))
     of_args = [needs(place) for place in places.args]
     identity = Program(tuple((INPUT, (index,)) for index in range(products)), tuple(range(products)))
-    found = Differentiated(
-        signature.epilogue or identity, products, (*[True] * products, *of_args), tape.rules, len(call.numbers)
-    )
+    inputs, needed = input_types(call), (*[True] * products, *of_args)
+    own = complex_inputs(signature, inputs)
+    found = Differentiated(signature.epilogue or identity, products, needed, tape.rules, len(call.numbers), False, own)
+    if own or signature.has_complex_steps:
+        return found
     # The gradient of a wider result may be far outside the range of f16, and so may the partials that it meets.
-    if (types[0] is dtypes.BF16 or set(types) == {dtypes.F16}) and arrays + products <= MAX_ARRAYS:
+    if (
+        linear_type(signature, inputs) is dtypes.BF16 or set(types) == {dtypes.F16}
+    ) and arrays + products <= MAX_ARRAYS:
         return with_least_saved(found, types[0] is dtypes.F16)
     return found
 
@@ -101,7 +106,7 @@ def saving(call: Call, tape: Tape) -> Call:
     epilogue, signature = _differentiated(call, tape), call.signature
     if not saved_count(epilogue) or signature.symmetric:  # A promise is about the results alone: see `backward`.
         return call._replace(numbers=call.numbers[: signature.numbers])
-    (program, constants), operand = forward_program(epilogue), dtype_of(call.inputs[0].dtype, "a")
+    (program, constants), operand = forward_program(epilogue), linear_type(signature, input_types(call))
     saved = (operand if epilogue.saves_partials else dtypes.accumulator_type(operand)).name
     numbers, out_dtypes = [*call.numbers, *constants], signature.out_dtypes + (saved,) * saved_count(epilogue)
     return call._replace(
@@ -124,11 +129,21 @@ def backward(
 
     Without `saved`, that is computed again from the inputs, so that this pass can be differentiated too.
     """
+
+    def converted(gradients: Sequence[Any]) -> list[Any]:
+        return [None if each is None else library.in_convention(each) for each in gradients]
+
+    return converted(_backward(library, call, tape, saved, converted(of_results)))
+
+
+def _backward(
+    library: Library, call: Call, tape: Tape, saved: Sequence[Any] | None, of_results: Sequence[Any]
+) -> list[Any]:
     if call.signature.gathers:
         return _with_gathers(library, call, tape, saved, of_results)
     if call.signature.reduces:
         given = plain_forms.before_reductions(library, call, of_results)
-        return backward(library, plain_forms.without_reductions(call), tape, None, given)
+        return _backward(library, plain_forms.without_reductions(call), tape, None, given)
     epilogue, count = _differentiated(call, tape), call.members
     if not saved_count(epilogue):
         saved = ()
@@ -162,7 +177,7 @@ def _with_gathers(
         inputs[at] = plain_forms.along(axis, library.take_rows, inputs[at], inputs[index])
     kept = sorted(set(range(len(inputs))) - {index for index, _ in gathered.values()})
     plain = call._replace(signature=plain_forms.without_gathers(call.signature), inputs=[inputs[at] for at in kept])
-    own = backward(library, plain, Tape(tape.rules, tuple(tape.needed[at] for at in kept)), saved, of_results)
+    own = _backward(library, plain, Tape(tape.rules, tuple(tape.needed[at] for at in kept)), saved, of_results)
     found = dict(zip(kept, own, strict=True))
     for at, (index, axis) in gathered.items():
         if found[at] is not None:

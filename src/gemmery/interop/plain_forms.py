@@ -8,18 +8,21 @@ from typing import Any
 from gemmery import ops, reduce
 from gemmery.expr.reductions import Reduction, unreduced
 from gemmery.interop.backward import Backward, Column, Library, columns_of
-from gemmery.problem.dtypes import compute_type, dtype_of
+from gemmery.problem.complex_values import complex_results, linear_type
+from gemmery.problem.dtypes import complex_type, compute_type
 from gemmery.problem.shapes import output_reductions
 from gemmery.problem.signature import Places, Signature
-from gemmery.runtime.call import Call
+from gemmery.runtime.call import Call, input_types
 
 
 def without_reductions(call: Call) -> Call:
     """It gives the values that would be reduced, unrounded."""
-    signature, wide = call.signature, compute_type(dtype_of(call.inputs[0].dtype, "a")).name
+    signature, inputs = call.signature, input_types(call)
     assert signature.epilogue
+    wide = compute_type(linear_type(signature, inputs))
+    results = zip(output_reductions(signature), signature.out_dtypes, complex_results(signature, inputs), strict=True)
     types = tuple(
-        wide if own else dtype for own, dtype in zip(output_reductions(signature), signature.out_dtypes, strict=True)
+        (complex_type(wide) if is_complex else wide).name if own else dtype for own, dtype, is_complex in results
     )
     return call._replace(signature=signature._replace(epilogue=unreduced(signature.epilogue), out_dtypes=types))
 

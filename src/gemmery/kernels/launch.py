@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from gemmery.kernels.schema import Address, Packed
@@ -25,6 +26,8 @@ class Launch(NamedTuple):
 class LaunchList:
     def __init__(self, launches: Iterable[Launch] = (), workspace_bytes: int = 0) -> None:
         self.in_order, self.workspace_bytes = list(launches), workspace_bytes
+        self.in_use = workspace_bytes
+        """Of the workspace, from its start."""
 
     def append(self, launch: Launch) -> None:
         self.in_order.append(launch)
@@ -33,6 +36,14 @@ class LaunchList:
         return iter(self.in_order)
 
     def reserve(self, size: int) -> Address:
-        address = Address(WORKSPACE, self.workspace_bytes)
-        self.workspace_bytes += round_up(size, _WORKSPACE_ALIGNMENT)
+        address = Address(WORKSPACE, self.in_use)
+        self.in_use += round_up(size, _WORKSPACE_ALIGNMENT)
+        self.workspace_bytes = max(self.workspace_bytes, self.in_use)
         return address
+
+    @contextmanager
+    def reusing(self) -> Iterator[None]:
+        """What is reserved inside is free again for later launches."""
+        before = self.in_use
+        yield
+        self.in_use = before

@@ -28,6 +28,9 @@ def epilogue_types(
     program: Program, compute: DType, accumulators: int, args: tuple[DType, ...], outs: tuple[DType, ...]
 ) -> EpilogueTypes:
     """`compute` follows the operands. An output that holds more than f32 does makes every step f64."""
+    if compute is I32:
+        steps = (I32,) * len(program.steps)
+        return EpilogueTypes((I32,) * (accumulators + len(args)), steps, steps, F32, I32)
     default = F64 if {F64, I32} & set(outs) else compute
     inputs = [*[Value.FLOAT] * accumulators, *(_HELD_AS.get(dtype, Value.FLOAT) for dtype in args)]
     types = step_types(program, inputs, _HELD_AS.get(default, Value.FLOAT))

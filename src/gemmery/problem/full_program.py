@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from gemmery.expr.operators import ADD, EXCESS, MODERATED, MULTIPLY
+from gemmery.expr.operators import ADD, COMPLEX, EXCESS, MODERATED, MULTIPLY
 from gemmery.expr.program import INPUT, NUMBER, Program, Recorder
 from gemmery.problem.signature import ALPHA, BETA, Signature
 
@@ -21,6 +21,10 @@ def full_program(signature: Signature, factors: tuple[int | None, ...]) -> Progr
             return [record.leaf(INPUT, products + factor)]
         return [] if number is None or signature.zero_alpha else [record.leaf(NUMBER, number)]
 
+    def factor(which: int) -> int:
+        real, place = record.leaf(NUMBER, which), signature.imaginary_place(which)
+        return real if place is None else record.apply(COMPLEX, [real, record.leaf(NUMBER, place)])
+
     def linear(what: str, index: int) -> int:
         value = record.leaf(what, index)
         if what != INPUT or index >= products:
@@ -33,13 +37,13 @@ def full_program(signature: Signature, factors: tuple[int | None, ...]) -> Progr
                 last.append(record.apply(EXCESS, scale))
                 scale = [record.apply(MODERATED, scale)]
             value = record.apply(MULTIPLY, [value, *scale]) if scale else value
-        alpha = record.leaf(NUMBER, ALPHA)
+        alpha = factor(ALPHA)
         for excess in last:
             alpha = record.apply(MULTIPLY, [alpha, excess])
         value = record.apply(MULTIPLY, [value, alpha])
         if signature.has_c:
             c = record.leaf(INPUT, products + signature.args)
-            value = record.apply(ADD, [value, record.apply(MULTIPLY, [c, record.leaf(NUMBER, BETA)])])
+            value = record.apply(ADD, [value, record.apply(MULTIPLY, [c, factor(BETA)])])
         return value
 
     if signature.epilogue is None:

@@ -29,7 +29,7 @@ class Member:
 
     @cached_property
     def dtypes(self) -> list[DType]:
-        return [view.dtype for view in self.views]
+        return [view.dtype.plain for view in self.views]
 
     def twins(self) -> list[tuple[int, int]]:
         """Pairs of an argument's buffer and an output's that have one layout."""

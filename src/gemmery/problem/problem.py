@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gemmery.expr.program import Program
 from gemmery.problem.coding import Coded
-from gemmery.problem.dtypes import DType, compute_type
+from gemmery.problem.dtypes import I32, DType, compute_type, promoted_type
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.products.base import Product
 from gemmery.problem.view import View
@@ -20,6 +20,10 @@ MAX_EXTENT = 2_000_000_000
 """Of M, N, K and the number of matrices. Kernels count these in 32 bits, with room for a tile's overhang."""
 MAX_BATCH_RANK = 3
 """A tensor map has five axes, and a matrix takes two."""
+EMULATED = "emulated"
+MODULAR, PROMOTED, SMALL_FIRST = "modular", "promoted", "small first"
+"""The precisions of the products that an emulated one is made of. The first has an epilogue in int32. The others
+promote their sums to true f32, which the last need not do for the small products in the first two thirds of K."""
 
 
 class Gather(NamedTuple):
@@ -56,7 +60,10 @@ class Operand(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Problem:
-    """outs = program(A·B for each B, args). Every view has the same batch axes."""
+    """outs = program(A·B for each B, args). Every view has the same batch axes.
+
+    Only A and the Bs may be complex. Each B then stands twice, for the real and the imaginary part of its product.
+    """
 
     product: Product
     a: Operand
@@ -92,8 +99,19 @@ class Problem:
         return self.a.view.shape[-1]
 
     @property
+    def element(self) -> DType:
+        """The type in which A and B are multiplied, or A's where B is quantised."""
+        a, b = self.a.view.dtype, self.bs[0].view.dtype
+        return a if a is b else promoted_type(a, b)
+
+    @property
+    def is_induced(self) -> bool:
+        """Whether it may run as products of other operands: see algorithms/induced/."""
+        return self.precision == EMULATED or self.element.part is not None
+
+    @property
     def compute(self) -> DType:
-        return compute_type(self.a.view.dtype)
+        return I32 if self.precision == MODULAR else compute_type(self.element)
 
     @property
     def epilogue_types(self) -> EpilogueTypes:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.expr.reductions import Reduction, check_last, reductions_of
-from gemmery.problem.dtypes import F32, F64, I64, DType
+from gemmery.problem.dtypes import F32, F64, I64, DType, complex_type
 from gemmery.problem.geometry import Geometry
 from gemmery.problem.products.base import Product, Shape
 from gemmery.problem.signature import Signature
@@ -23,8 +23,11 @@ def shape_of(product: Product, result: Shape, groups: Shape, reduction: Reductio
     return (*groups, *kept) if product.cuts_rows and -2 in reduction.axes else tuple(kept)
 
 
-def default_type(whole: DType, reduction: Reduction | None) -> DType:
-    """From the type that the whole result would have."""
+def default_type(product: DType, reduction: Reduction | None, is_complex: bool = False) -> DType:
+    """From the type of A·B."""
+    if is_complex and not (reduction and reduction.gives_index):
+        return complex_type(product)
+    whole = product.part or product
     return whole if reduction is None else I64 if reduction.gives_index else F64 if whole is F64 else F32
 
 

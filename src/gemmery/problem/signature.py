@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from gemmery.expr.operators import COMPLEX, CONJUGATE
 from gemmery.expr.program import Program
 from gemmery.expr.reductions import quantizes, reductions_of
 from gemmery.problem.coding import Coding
@@ -66,6 +67,23 @@ class Signature(NamedTuple):
     """The count, and the multiple."""
     block: tuple[Any, ...] | None = None
     """For quantize, whose one operand is x. For a routine, which has only args, its name and its settings."""
+    complex_factors: tuple[int, ...] = ()
+    """Those of ALPHA and BETA that are complex. Their imaginary parts follow BETA among the numbers."""
+
+    def imaginary_place(self, factor: int) -> int | None:
+        return BETA + 1 + self.complex_factors.index(factor) if factor in self.complex_factors else None
+
+    def factor(self, which: int, numbers: Sequence[float]) -> Any:
+        """alpha or beta, as the caller gave it."""
+        place = self.imaginary_place(which)
+        return numbers[which] if place is None else complex(numbers[which], numbers[place])
+
+    @property
+    def has_complex_steps(self) -> bool:
+        """Whether it has a complex number, or conjugates an operand."""
+        mapped = [what for each in self.operands if each.function is not None for what, _ in each.function.steps]
+        steps = mapped if self.epilogue is None else mapped + [what for what, _ in self.epilogue.steps]
+        return bool(self.complex_factors) or COMPLEX in steps or CONJUGATE in mapped
 
     @property
     def gathers(self) -> bool:

@@ -17,16 +17,24 @@ from gemmery.problem.group import Group, checked_member
 from gemmery.problem.job import Job, Member
 from gemmery.problem.limits import MAX_INT8_K, check_counts, check_launches
 from gemmery.problem.overlap import overlaps_itself
-from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Gather, Operand, Problem
+from gemmery.problem.problem import EMULATED, MAX_EXTENT, SCALE_BLOCK, Gather, Operand, Problem
 from gemmery.problem.products import symmetric
 from gemmery.problem.products.base import Product
+from gemmery.problem.products.grouped import Apart
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
 from gemmery.problem.routines import Routine
+from gemmery.problem.shapes import output_reductions
 from gemmery.problem.signature import GROUPED, QUANTIZE, ROUTINE, Places, Signature, places_of
 from gemmery.problem.view import View
 
-PRECISIONS = {"tf32": (dtypes.F32,), "bf16x6": (dtypes.F32,), "fast_accumulate": dtypes.FP8}
+PRECISIONS = {
+    "tf32": (dtypes.F32,),
+    "bf16x6": (dtypes.F32,),
+    "fast_accumulate": dtypes.FP8,
+    EMULATED: (dtypes.F32, dtypes.F64, *dtypes.COMPLEX),
+}
+_RESULT_TYPES = (*dtypes.OUTPUT_TYPES, *dtypes.COMPLEX)
 
 
 def build_job(
@@ -43,12 +51,12 @@ def build_job(
     def build(index: int) -> Member:
         return build_member(signature.of_members([index]), views_of(layouts[index::count]), own_transpose)
 
-    if signature.product == GROUPED and not product_of(signature, ()).is_group:
-        first = checked_member(build, 0, None)
-        return Job(signature, [first, *(checked_member(build, index, first) for index in range(1, count))])
-    if signature.product == GROUPED:
+    if signature.product != GROUPED:
+        return Job(signature, [build(0)], own_transpose)
+    first = checked_member(build, 0, None)
+    if isinstance(first.problem, Problem) and first.problem.product.is_group:
         return Job(signature, Group(signature, layouts, count, strides_in_bytes, build))
-    return Job(signature, [build(0)], own_transpose)
+    return Job(signature, [first, *(checked_member(build, index, first) for index in range(1, count))])
 
 
 @lru_cache(maxsize=16384)
@@ -62,12 +70,13 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
     views, gathers = _gathered(signature, places, views)
     if signature.is_coded:
         views = coded_operands.as_operands(signature, places, views)
-    default_type = _check_operands(views, places)
+    _check_operands(views, places)
     a, b = (views[place] for place in places.operands[:2])
     ends = None if places.ends is None else views[places.ends]
     if ends:
         dtype_of(ends.dtype, "ends", dtypes.INDEX_TYPES)
-    geometry = Geometry.of(product_of(signature, b.shape), a, b, ends)
+    product, has_complex = product_of(signature, b.shape), _has_complex(signature, views)
+    geometry = Geometry.of(Apart() if has_complex and product.is_group else product, a, b, ends)
 
     args = [geometry.output(views[place], places.labels[place]) for place in places.of_result]
     unread = {len(args) - 1} if signature.has_c and signature.zero_beta else set()
@@ -83,7 +92,8 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
             coded = coded_operands.coded_of(own.coded, given[place], None if at is None else given[at], geometry)
             operands[index] = operands[index]._replace(coded=coded)
     reductions = reduced.checked(signature, geometry)
-    product, outs, computed = _results(signature, places, views, geometry, default_type, reductions)
+    defaults = default_types(signature, [view.dtype for view in views], has_complex)
+    product, outs, computed = _results(signature, places, views, geometry, defaults, reductions)
     problem = Problem(
         product=product,
         a=operands[0],
@@ -92,18 +102,41 @@ def build_member(signature: Signature, views: tuple[View, ...], own_transpose: b
         args=tuple(args),
         program=full_program(signature, tuple(factors)),
         numbers=signature.numbers,
-        precision=_precision(signature.precision, a.dtype),
+        precision=_precision(signature.precision, dtypes.promoted_type(a.dtype, b.dtype)),
         batch_invariant=signature.batch_invariant,
         reads_operands=not (signature.zero_alpha or no_groups),
         unread_args=frozenset(range(len(args)) if no_groups else unread),
         ends=ends,
     )
+    is_hermitian, scales = False, len(args) - len(places.of_result)
+    if has_complex:
+        from gemmery.problem import complex_values
+
+        problem = complex_values.problem_in_parts(problem)
+        is_hermitian = own_transpose and complex_values.is_hermitian(signature, problem)
     if signature.symmetric:
         problem = symmetric.as_promised(problem, geometry.result, min(len(a.shape), len(b.shape)) < 2)
     elif own_transpose and not product.quantized:
-        problem = symmetric.where_seen(problem, len(places.of_result))
+        problem = symmetric.where_seen(problem, len(problem.args) - scales, is_hermitian)
     check_launches(problem)
     return Member(problem, (*given[: places.inputs], *outs), len(outs))
+
+
+def _has_complex(signature: Signature, views: Sequence[View]) -> bool:
+    asked = [dtype_of(each, "out_dtype") for each in signature.out_dtypes if each is not None]
+    return any([dtype.part for dtype in (*asked, *(view.dtype for view in views))]) or signature.has_complex_steps
+
+
+def default_types(signature: Signature, inputs: Sequence[DType], may_be_complex: bool = True) -> list[DType]:
+    """Of each output, from the types of one member's inputs."""
+    product = dtypes.result_type(inputs[0], inputs[1 + signature.operands[0].scale_array])
+    are_complex = [False] * len(signature.out_dtypes)
+    if may_be_complex:
+        from gemmery.problem.complex_values import complex_results
+
+        are_complex = complex_results(signature, inputs)
+    pairs = zip(output_reductions(signature), are_complex, strict=True)
+    return [reduced.default_type(product, reduction, is_complex) for reduction, is_complex in pairs]
 
 
 def _gathered(
@@ -130,20 +163,19 @@ def _gathered(
     return tuple(seen), gathers
 
 
-def _check_operands(views: tuple[View, ...], places: Places) -> DType:
-    """Gives the default type of the result."""
+def _check_operands(views: tuple[View, ...], places: Places) -> None:
     for place in places.operands:
-        dtype_of(views[place].dtype, places.labels[place], dtypes.OPERAND_TYPES)
+        dtype_of(views[place].dtype, places.labels[place], dtypes.FACTOR_TYPES)
     a, b, *others = (views[place] for place in places.operands)
     for other in others:
         label = places.labels[other.buffer]
-        if other.dtype is not b.dtype:
+        if other.dtype.plain is not b.dtype.plain:
             raise DTypeError(f"{label} is {other.dtype}, but b[0] is {b.dtype}: all Bs must have one type")
         if other.shape != b.shape:
             raise ShapeError(f"{label} has shape {other.shape}, but b[0] has {b.shape}: all Bs must have one shape")
     if a.dtype is dtypes.I8 and a.shape[-1:] > (MAX_INT8_K,):
         raise ShapeError(f"K is {a.shape[-1]:,}, and int8 sums could overflow past {MAX_INT8_K:,}: sum it in parts")
-    return dtypes.result_type(a.dtype, b.dtype)
+    dtypes.result_type(a.dtype, b.dtype)
 
 
 def _operands(
@@ -152,7 +184,7 @@ def _operands(
     """Scales that apply to the finished accumulators join `args`. Also gives the index of each operand's there."""
     operands: list[Operand] = []
     factors: list[int | None] = []
-    summed = dtypes.accumulator_type(views[places.operands[0]].dtype)
+    summed = dtypes.accumulator_type(dtypes.promoted_type(*(views[place].dtype for place in places.operands[:2])))
     for given, place, at in zip(signature.operands, places.operands, places.scales, strict=True):
         values, is_b = views[place], bool(operands)
         view = geometry.operand(values, is_b, places.labels[place])
@@ -217,7 +249,7 @@ def _results(
     places: Places,
     views: tuple[View, ...],
     geometry: Geometry,
-    default_type: DType,
+    defaults: Sequence[DType],
     reductions: Sequence[Reduction | None],
 ) -> tuple[Product, list[View], list[View]]:
     """The product with its sink, and the outputs as the caller has them and as the problem does."""
@@ -225,13 +257,13 @@ def _results(
     shapes = [reduced.shape_of(geometry.product, geometry.result, groups, each) for each in reductions]
     product = reduced.reducing(geometry, reductions) if any(reductions) else geometry.product
     if not signature.quantizes:
-        outs = _outputs(signature, places, views, shapes, default_type, reductions)
+        outs = _outputs(signature, places, views, shapes, defaults, reductions)
         return product, outs, [reduced.spread(out, each, geometry) for out, each in zip(outs, reductions, strict=True)]
     from gemmery.problem import quantized
 
     kinds, inputs = quantized.checked(signature, geometry, views), [view.shape for view in views]
     shapes = [quantized.shape_of(signature, output, shape, inputs) for output, shape in enumerate(shapes)]
-    outs = _outputs(signature, places, views, shapes, default_type, reductions)
+    outs = _outputs(signature, places, views, shapes, defaults, reductions)
     computed = [
         quantized.spread(out, own, geometry) if own else reduced.spread(out, reduction, geometry)
         for out, own, reduction in zip(outs, kinds, reductions, strict=True)
@@ -244,18 +276,23 @@ def _outputs(
     places: Places,
     views: tuple[View, ...],
     shapes: Sequence[tuple[int, ...]],
-    default_type: DType,
+    defaults: Sequence[DType],
     reductions: Sequence[Reduction | None],
 ) -> list[View]:
-    outs = []
-    for buffer, asked, shape, reduction in zip(places.outs, signature.out_dtypes, shapes, reductions, strict=True):
+    outs, columns = [], (places.outs, signature.out_dtypes, shapes, defaults, reductions)
+    for buffer, asked, shape, default, reduction in zip(*columns, strict=True):
         label = places.labels[buffer]
-        allowed = dtypes.INDEX_TYPES if reduction and reduction.gives_index else dtypes.OUTPUT_TYPES
+        allowed: tuple[DType, ...] = dtypes.OUTPUT_TYPES if reduction and not default.part else _RESULT_TYPES
+        allowed = dtypes.INDEX_TYPES if reduction and reduction.gives_index else allowed
         wanted = None if asked is None else dtype_of(asked, "out_dtype", allowed)
-        default = reduced.default_type(default_type, reduction)
         out = views[buffer] if buffer < len(views) else View.packed(buffer, wanted or default, shape)
         if dtype_of(out.dtype, label, allowed) is not (wanted or out.dtype):
             raise DTypeError(f"{label} is {out.dtype}, but out_dtype is {wanted}: leave out_dtype out")
+        if default.part and not out.dtype.part:
+            raise DTypeError(
+                f"the result is complex, but {label} is {out.dtype}: use a complex type, or end the epilogue with "
+                "gm.ops.real or gm.ops.abs"
+            )
         if out.shape != shape:
             raise ShapeError(f"{label} has shape {out.shape}, but the result has {shape}")
         if overlaps_itself(out):

@@ -85,6 +85,11 @@ class View(NamedTuple):
         rest = self.with_axes(*(other for other in range(len(self.shape)) if other != axis))
         return rest._replace(offset=self.offset + index * self.strides[axis] * self.dtype.size)
 
+    def sliced(self, axis: int, start: int, length: int) -> View:
+        shape = list(self.shape)
+        shape[axis] = length
+        return self._replace(shape=tuple(shape), offset=self.offset + start * self.strides[axis] * self.dtype.size)
+
     def is_contiguous(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1 or 0 in self.shape
 

@@ -14,13 +14,16 @@ import numpy as np
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.expr.program import Program
-from gemmery.expr.recording import NUMBER_TYPES
+from gemmery.expr.recording import ANY_NUMBER_TYPES, COMPLEX_TYPES, NUMBER_TYPES
 from gemmery.expr.reductions import quantizes, reductions_of
 from gemmery.expr.trace import trace
 from gemmery.kernels.config import Config
 from gemmery.problem.arithmetic import whole_number
+from gemmery.problem.dtypes import DType, dtype_of
 from gemmery.problem.operands import Gathered, LowBit, Mapped, Scaled
 from gemmery.problem.signature import (
+    ALPHA,
+    BETA,
     GROUPED,
     MATMUL,
     PARTITIONED,
@@ -53,6 +56,11 @@ def result_count(call: Call) -> int:
     return call.members * len(call.signature.out_dtypes)
 
 
+def input_types(call: Call) -> list[DType]:
+    """Of the first member's arrays."""
+    return [dtype_of(each.dtype, "an array") for each in call.inputs[:: call.members]]
+
+
 class FrozenCall(NamedTuple):
     """All of a call but its arrays, as a key."""
 
@@ -78,8 +86,8 @@ class Options(NamedTuple):
     """The keywords that every product takes."""
 
     c: Any = None
-    alpha: float = 1.0
-    beta: float | None = None
+    alpha: complex = 1.0
+    beta: complex | None = None
     out: Any = None
     out_dtype: Any = None
     epilogue: Callable[..., Any] | None = None
@@ -109,7 +117,12 @@ def bind(
     c, alpha, beta, out, out_dtype, epilogue, args, precision, batch_invariant, symmetric, config = options
     if beta is None:
         beta = 0.0 if c is None else 1.0
-    if not isinstance(alpha, NUMBER_TYPES) or not isinstance(beta, NUMBER_TYPES):
+    complex_factors: tuple[int, ...] = ()
+    if isinstance(alpha, NUMBER_TYPES) and isinstance(beta, NUMBER_TYPES):
+        numbers = [float(alpha), float(beta)]
+    elif isinstance(alpha, ANY_NUMBER_TYPES) and isinstance(beta, ANY_NUMBER_TYPES):
+        numbers, complex_factors = _parts_of_factors(alpha, beta)
+    else:
         return bind(
             product, a, b, _factors_in_epilogue(options, beta, len(b) if type(b) is tuple else 0), ends, partitions
         )
@@ -121,7 +134,6 @@ def bind(
         raise ConfigError(f"symmetric must be True or False, not {symmetric!r}")
     if not (out_dtype is precision is None and batch_invariant is False):
         _check_plain(*out_dtype if type(out_dtype) in (tuple, list) else [out_dtype], precision, batch_invariant)
-    numbers = [float(alpha), float(beta)]
     inputs: list[Any]
     operands: tuple[OperandSignature, ...]
     if type(a) in _COMPOUND or type(b) in _COMPOUND:
@@ -136,7 +148,7 @@ def bind(
     if type(args) is not tuple or (args and epilogue is None):
         _check_args(options)
     if epilogue is not None:
-        parameters = [arg if isinstance(arg, NUMBER_TYPES) else None for arg in args]
+        parameters = [arg if isinstance(arg, ANY_NUMBER_TYPES) else None for arg in args]
         program, several = trace(epilogue, "the epilogue", [None] * outputs + parameters, numbers)  # type: ignore[operator]
         inputs += [arg for arg, parameter in zip(args, parameters, strict=True) if parameter is None]
         outputs, arrays = len(program.results), parameters.count(None)
@@ -169,19 +181,26 @@ def bind(
         bool(symmetric),
         partitions,
         None,
+        complex_factors,
     )
     return _new(Call, (_new(Signature, signature), config, inputs, outs, numbers, 1, several))
+
+
+def _parts_of_factors(*factors: Any) -> tuple[list[float], tuple[int, ...]]:
+    """The numbers of alpha and beta, and which of the two are complex."""
+    which = tuple([place for place in (ALPHA, BETA) if isinstance(factors[place], COMPLEX_TYPES)])
+    return [float(each.real) for each in factors] + [float(factors[place].imag) for place in which], which
 
 
 def _factors_in_epilogue(options: Options, beta: Any, bs: int) -> Options:
     """For an alpha or a beta that is an array of shape (), such as a tracer. `bs` is the length of a tuple of Bs."""
     c, alpha, own = options.c, options.alpha, options.epilogue
-    if not all([isinstance(each, NUMBER_TYPES) or getattr(each, "shape", None) == () for each in (alpha, beta)]):
+    if not all([isinstance(each, ANY_NUMBER_TYPES) or getattr(each, "shape", None) == () for each in (alpha, beta)]):
         raise DTypeError(
-            f"alpha and beta must be real numbers, or arrays of shape (), not {alpha!r} and {beta!r}: "
+            f"alpha and beta must be numbers, or arrays of shape (), not {alpha!r} and {beta!r}: "
             "other arrays go through epilogue= and args="
         )
-    adds = not isinstance(beta, NUMBER_TYPES) or beta != 0
+    adds = not isinstance(beta, ANY_NUMBER_TYPES) or beta != 0
     if adds and (c is None or bs > 1):
         raise ConfigError("beta scales c, which needs a single B: pass c=, or leave beta out")
     _check_args(options)

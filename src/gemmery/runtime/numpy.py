@@ -15,7 +15,7 @@ from gemmery.expr.program import INPUT, NUMBER, OPS, Program
 from gemmery.expr.reductions import saturating_quotient
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.routines.registry import forms_of
-from gemmery.problem.dtypes import F32, I8
+from gemmery.problem.dtypes import F32, I8, DType, compute_type
 from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
 from gemmery.problem.job import Job
 from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
@@ -140,20 +140,28 @@ def _gathered(operand: Operand, part: Part, addresses: list[int]) -> Any:
     return found.swapaxes(axis, 0)
 
 
+def _mapped(values: Array, function: Program, dtype: DType, numbers: list[float]) -> Array:
+    given, found = (values.real, values.imag) if dtype.part else (values,), np.empty_like(values)
+    results = _evaluator(function, epilogue_types(function, compute_type(dtype), len(given), (), ()))(given, numbers)
+    for part, result in zip((found.real, found.imag) if dtype.part else (found,), results, strict=True):
+        part[...] = round_to(np.asarray(result), dtype.part or dtype)
+    return found
+
+
 class _Product:
     def __init__(self, problem: Problem) -> None:
-        self.problem, self.compute = problem, problem.compute.numpy
+        self.problem, self.is_complex = problem, problem.element.part is not None
+        self.compute = (problem.element if self.is_complex else problem.compute).numpy
         self.epilogue = _evaluator(problem.program, problem.epilogue_types)
         self.is_bare = problem.program == _SCALED_SUM and problem.outs[0].dtype is problem.compute
 
     def operand(self, operand: Operand, part: Part, addresses: list[int], numbers: list[float]) -> Array:
         batch, rows, ks = part
         read = _gathered if operand.gather else _read
-        values: Array = _widened(read(operand, part, addresses), self.compute)
+        values: Array = read(operand, part, addresses)
         if operand.function:
-            types = epilogue_types(operand.function, self.problem.compute, 1, (), ())
-            (mapped,) = _evaluator(operand.function, types)([values], numbers)
-            values = _widened(round_to(np.broadcast_to(mapped, values.shape), operand.view.dtype), self.compute)
+            values = _mapped(values, operand.function, operand.view.dtype, numbers)
+        values = np.asarray(_widened(values, self.compute))
         if operand.scale:
             scale, (extent, k) = operand.scale.as_numpy(addresses[operand.scale.buffer])[batch], operand.view.shape[-2:]
             down = np.minimum(np.arange(extent)[rows] // operand.grain, scale.shape[-2] - 1)
@@ -176,10 +184,9 @@ class _Product:
         outs = [out.as_numpy(addresses[out.buffer]) for out in problem.outs]
         for part in problem.product.parts(ends):
             self.multiply(part, [out[part.batch, part.rows, :] for out in outs], addresses, numbers)
-        for out in outs:
-            if problem.product.cuts_rows:
-                out[0, max(ends, default=0) :] = 0
-            sink_of(problem.product).finish(out)
+        for out in outs if problem.product.cuts_rows else ():
+            out[0, max(ends, default=0) :] = 0
+        sink_of(problem.product).finish(outs)
 
     def multiply(self, part: Part, outs: list[Array], addresses: list[int], numbers: list[float]) -> None:
         problem, (batch, rows, ks) = self.problem, part
@@ -190,6 +197,9 @@ class _Product:
             from gemmery.runtime.host_coded import coded_product
 
             inputs = [coded_product(a, b, batch, problem.a.view.dtype, addresses) for b in problem.bs]
+        elif self.is_complex:
+            products = [a @ self.operand(b, Part(batch, ALL, ks), addresses, numbers).mT for b in problem.bs[::2]]
+            inputs = [each for product in products for each in (product.real, product.imag)]
         else:
             bs = [self.operand(b, Part(batch, ALL, ks), addresses, numbers).mT for b in problem.bs]
             if self.is_bare and numbers[ALPHA] == 1:

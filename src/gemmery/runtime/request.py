@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from gemmery.errors import DeviceError, ShapeError
 from gemmery.kernels.config import Config
-from gemmery.problem.dtypes import ALL_TYPES, INDEX_TYPES, OPERAND_TYPES, dtype_of
+from gemmery.problem.dtypes import ALL_TYPES, ARRAY_TYPES, FACTOR_TYPES, INDEX_TYPES, dtype_of
 from gemmery.problem.job import Job
 from gemmery.problem.products.symmetric import is_own_transpose
-from gemmery.problem.signature import QUANTIZE, Signature, places_of
+from gemmery.problem.signature import QUANTIZE, ROUTINE, Signature, places_of
 from gemmery.problem.validate import build_job
 from gemmery.problem.view import View
 from gemmery.runtime.arrays import ArrayLibrary, Layout, LayoutRules
@@ -67,9 +67,11 @@ def validate(request: Request) -> Job:
 @lru_cache(maxsize=16384)
 def _views(signature: Signature, library: LayoutRules, layouts: tuple[Layout, ...]) -> tuple[View, ...]:
     views, places = [], places_of(signature)
+    is_product = signature.product not in (QUANTIZE, ROUTINE)
+    others = ARRAY_TYPES if is_product else ALL_TYPES
     for buffer, (label, layout) in enumerate(zip(places.labels, layouts, strict=False)):
-        is_factor = buffer in places.operands and signature.product != QUANTIZE
-        allowed = OPERAND_TYPES if is_factor else INDEX_TYPES if buffer in places.indices else ALL_TYPES
+        is_factor = is_product and buffer in places.operands
+        allowed = FACTOR_TYPES if is_factor else INDEX_TYPES if buffer in places.indices else others
         element = dtype_of(layout.dtype, label, allowed)
         shape, strides, misalignment = layout.shape, layout.strides, layout.misalignment
         unit = element.size if library.strides_in_bytes else 1

@@ -94,6 +94,7 @@ def _is_resizable(launcher: Launcher) -> bool:
     return (
         a.strides[-1] == 1 < _rows(a.shape, a.strides)[1]
         and problem.n > 1
+        and not problem.is_induced
         and all(len(views[place].shape) == 2 for place in places.operands[1:])
         and all(view.shape[:-1] in ((), (1,)) for view in views[1 : places.inputs] if view.buffer not in of_bs)
         and not (request.signature.gathers or request.signature.reduces or request.signature.quantizes)

@@ -7,7 +7,7 @@ import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -95,9 +95,19 @@ def _by_estimate(job: Job, config: Config, target: Target) -> list[Choice]:
 
 
 def _for_problem(problem: Problem, config: Config, target: Target) -> Choice | None:
-    among = approaches_of(problem, config, target)
+    if problem.is_induced:
+        from gemmery.selection.induced import choose_induced  # Most programs never need it.
+
+        choose_for = partial(_for_real, target=target)
+        return None if problem.is_empty else choose_induced(problem, config, target, choose_for)
     if problem.is_empty:
+        approaches_of(problem, config, target)
         return None
+    return _for_real(problem, config, target)
+
+
+def _for_real(problem: Problem, config: Config, target: Target) -> Choice:
+    among = approaches_of(problem, config, target)
     if not problem.product.equivalent or config.split_k == "stream":
         return choose(among)
     plain = replace(problem, product=problem.product.equivalent)

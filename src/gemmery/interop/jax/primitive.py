@@ -69,6 +69,9 @@ class _Library:
     def cast(self, array: Any, dtype: Any) -> Any:
         return array.astype(dtype)
 
+    def in_convention(self, gradient: Any) -> Any:
+        return gradient
+
     def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
         padded = (1,) * (array.ndim - len(shape)) + tuple(shape)
         array = array.reshape((1,) * (len(padded) - array.ndim) + array.shape)
@@ -163,7 +166,7 @@ def _jvp(inputs: Sequence[Any], tangents: Sequence[Any], *, work: _Work) -> tupl
 
 def _is_float(array: Any) -> bool:
     """Indices have no tangent."""
-    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
 def _tangent_types(*kinds: Any, work: _Work, needed: tuple[bool, ...]) -> list[Any]:

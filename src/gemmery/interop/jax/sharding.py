@@ -18,10 +18,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from gemmery.expr.derivative import as_function
 from gemmery.interop.jax.launching import Launching, job_of, results_of, swapped
 from gemmery.interop.sharding import Axis, K, axes_of, is_shardable
-from gemmery.problem.dtypes import FLOATS, FP8, I8, accumulator_type, dtype_of
+from gemmery.problem.complex_values import linear_type
+from gemmery.problem.dtypes import COMPLEX, FLOATS, FP8, I8, accumulator_type, dtype_of
 from gemmery.problem.signature import BETA
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, Options, bind_matmul, result_count
+from gemmery.runtime.call import Call, Options, bind_matmul, input_types, result_count
 
 Run = Callable[[Call, Sequence[bool]], list[Any]]
 """Takes a call on one device's pieces, and says which of them are transposed."""
@@ -70,10 +71,10 @@ def _on_pieces(call: Call, transposed: Sequence[bool], summed: tuple[Any, ...], 
     inputs = [each.mT if flag else each for each, flag in zip(call.inputs, transposed, strict=True)]
     types = [dtype_of(each.dtype, "out_dtype") for each in results_of(job_of(call._replace(inputs=inputs), host))]
     is_linear = not (signature.epilogue or signature.has_c or signature.symmetric)
-    if is_linear and all(each in FLOATS and each not in FP8 for each in types):
+    if is_linear and all(each in (*FLOATS, *COMPLEX) and each not in FP8 for each in types):
         return list(jax.lax.psum(run(call, transposed), summed))
     # Partial sums cannot go through an epilogue, take c or be mirrored. So the rest is a product with K = 0.
-    wide = (accumulator_type(dtype_of(inputs[0].dtype, "a")).name,) * (count - 1)
+    wide = (accumulator_type(linear_type(signature, input_types(call))).name,) * (count - 1)
     bare = signature._replace(epilogue=None, args=0, has_c=False, zero_beta=True, symmetric=False, out_dtypes=wide)
     sums = jax.lax.psum(run(call._replace(signature=bare, inputs=call.inputs[:count]), transposed[:count]), summed)
 
@@ -84,7 +85,12 @@ def _on_pieces(call: Call, transposed: Sequence[bool], summed: tuple[Any, ...], 
     c, args = inputs[-1] if signature.has_c else None, [*sums, *inputs[count:][: signature.args]]
     names = tuple(each.name for each in types)
     options = Options(
-        c, beta=call.numbers[BETA], out_dtype=names, epilogue=epilogue, args=args, symmetric=signature.symmetric
+        c,
+        beta=signature.factor(BETA, call.numbers),
+        out_dtype=names,
+        epilogue=epilogue,
+        args=args,
+        symmetric=signature.symmetric,
     )
     shape, (a, b) = sums[0].shape, inputs[:2]
     last = bind_matmul(jnp.zeros((*shape[:-1], 0), a.dtype), jnp.zeros((0, shape[-1]), b.dtype), options=options)

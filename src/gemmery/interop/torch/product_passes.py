@@ -25,7 +25,11 @@ class Library:
         self.run = run
 
     def cast(self, array: Any, dtype: Any) -> Any:
-        return array.to(dtype)
+        return array.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+    def in_convention(self, gradient: Any) -> Any:
+        """PyTorch's gradients are conjugated."""
+        return gradient.conj().resolve_conj() if gradient.dtype.is_complex else gradient
 
     def sum_to(self, array: Any, shape: Sequence[int]) -> Any:
         missing = len(shape) - array.dim()

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from gemmery.interop.torch.tensors import DTYPES
 from gemmery.problem import quantized
-from gemmery.problem.dtypes import dtype_of, result_type
+from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.quantization import result_shapes
-from gemmery.problem.reduced import default_type
 from gemmery.problem.routines import routine_shapes
 from gemmery.problem.shapes import output_reductions, result_shape
 from gemmery.problem.signature import QUANTIZE, ROUTINE, Places, Signature
-from gemmery.runtime.call import Call
+from gemmery.problem.validate import default_types
+from gemmery.runtime.call import Call, input_types
 
 
 def empty_results(call: Call) -> list[Tensor]:
@@ -29,10 +29,9 @@ def empty_results(call: Call) -> list[Tensor]:
     if signature.product == ROUTINE:
         found = zip(routine_shapes(signature, [each.shape for each in call.inputs]), signature.out_dtypes, strict=True)
         return [first.new_empty(shape, dtype=DTYPES[dtype_of(dtype, "a type")]) for shape, dtype in found]
-    b, results = call.inputs[places.operands[1] * call.members], []
-    whole = result_type(dtype_of(first.dtype, "a"), dtype_of(b.dtype, "b"))
+    defaults, results = default_types(signature, input_types(call)), []
     for output, (asked, reduction) in enumerate(zip(signature.out_dtypes, output_reductions(signature), strict=True)):
-        dtype = DTYPES[default_type(whole, reduction) if asked is None else dtype_of(asked, "out_dtype")]
+        dtype = DTYPES[defaults[output] if asked is None else dtype_of(asked, "out_dtype")]
         for own, inputs in members_of(call):
             shape = quantized.shape_of(own, output, result_shape(own, inputs, reduction), inputs, torch.sym_max)
             results.append(first.new_empty(shape, dtype=dtype))

@@ -166,7 +166,10 @@ class Script:
 
 def _are_alike(view: Tensor, source: Tensor) -> bool:
     """Whether a view may be replaced by its source."""
-    facts = [(x.dtype, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.is_neg()) for x in (view, source)]
+    facts = [
+        (x.dtype, x.shape, x.stride(), x.storage_offset(), x.requires_grad, x.is_neg(), x.is_conj())
+        for x in (view, source)
+    ]
     return facts[0] == facts[1]
 
 

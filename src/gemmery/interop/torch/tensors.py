@@ -13,14 +13,15 @@ from torch import Tensor
 from gemmery.errors import DeviceError, DTypeError, ShapeError
 from gemmery.interop.torch import internals
 from gemmery.interop.torch.internals import current_device, empty_on_current_device
-from gemmery.problem.dtypes import ALL_TYPES, DType
+from gemmery.problem.dtypes import ALL_TYPES, COMPLEX, CONJUGATED, DType
 from gemmery.problem.view import packed_strides
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
 WRAPPERS = ("DTensor", "FakeTensor", "FunctionalTensor")
 """The subclasses that the products take, through the custom op."""
-DTYPES = {dtype: getattr(torch, dtype.name) for dtype in ALL_TYPES}
+DTYPES = {dtype: getattr(torch, dtype.name) for dtype in (*ALL_TYPES, *COMPLEX)}
+_CONJUGATED = {DTYPES[plain]: own for plain, own in CONJUGATED.items()}
 MANY = 64
 """From so many tensors on, it is quicker to read one fact of all than all facts of one."""
 
@@ -51,7 +52,8 @@ class Tensors:
                     tensor = arrays[len(addresses)] = _without_memory(tensor, len(addresses) >= first_output)
                     address = tensor.data_ptr()
                 addresses.append(address)
-                layouts.append(layout_of(tensor.dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
+                dtype = _conjugated(tensor, len(addresses) > first_output) if tensor.is_conj() else tensor.dtype
+                layouts.append(layout_of(dtype, tensor.shape, tensor.stride(), address & 15, tensor.device))
         except RuntimeError as error:
             if isinstance(error, DeviceError):
                 raise
@@ -105,9 +107,17 @@ def _inspect_by_columns(tensors: list[Any]) -> tuple[list[Layout], list[int]] | 
         return None
     if not all(addresses := list(map(Tensor.data_ptr, tensors))):
         return None
-    dtypes, shapes, devices = (map(attrgetter(name), tensors) for name in ("dtype", "shape", "device"))
+    dtypes, shapes, devices = (list(map(attrgetter(name), tensors)) for name in ("dtype", "shape", "device"))
+    if not _CONJUGATED.keys().isdisjoint(dtypes):
+        return None
     misalignments = [address & 15 for address in addresses]
     return list(map(layout_of, dtypes, shapes, map(Tensor.stride, tensors), misalignments, devices)), addresses
+
+
+def _conjugated(tensor: Any, is_output: bool) -> Any:
+    if is_output:
+        raise ShapeError("out is a lazily conjugated view: pass an ordinary tensor")
+    return _CONJUGATED.get(tensor.dtype, tensor.dtype)
 
 
 def _without_memory(tensor: Any, is_output: bool) -> Any:

@@ -37,6 +37,10 @@ class _Work:
         return gradients.backward(Library(self.run), call, tape, None, of_results)
 
 
+def _is_float(tensor: Tensor) -> bool:
+    return bool(tensor.is_floating_point() or tensor.is_complex())
+
+
 class _Product(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(work: _Work, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -48,7 +52,7 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.work, *tensors = inputs
         ctx.set_materialize_grads(False)
-        ctx.mark_non_differentiable(*(each for each in output if not each.is_floating_point()))
+        ctx.mark_non_differentiable(*(each for each in output if not _is_float(each)))
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
 
@@ -67,12 +71,12 @@ class _Product(torch.autograd.Function):  # type: ignore[misc]
             results = empty_results(ctx.work.call(inputs))
 
             def for_every_result(of_floats: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-                return tuple(gradients.for_every_result(of_floats, [each.is_floating_point() for each in results]))
+                return tuple(gradients.for_every_result(of_floats, [_is_float(each) for each in results]))
 
             def backward(*of_floats: Tensor) -> list[Tensor]:
                 return list(itertools.compress(ctx.work.backward(inputs, needed, for_every_result(of_floats)), needed))
 
-            if not (zeros := [torch.zeros_like(each) for each in results if each.is_floating_point()]):
+            if not (zeros := [torch.zeros_like(each) for each in results if _is_float(each)]):
                 return for_every_result(())
             return for_every_result(torch.func.vjp(backward, *zeros)[1](list(itertools.compress(tangents, needed))))
 

@@ -84,8 +84,8 @@ class Sink:
     def without_product(self, problem: Problem, launches: LaunchList) -> None:
         """It may add launches for a problem with no elements."""
 
-    def finish(self, out: NDArray[Any]) -> None:
-        """The NumPy form. It is given an output that holds every result."""
+    def finish(self, outs: Sequence[NDArray[Any]]) -> None:
+        """The NumPy form. It is given outputs that hold every result."""
 
     def traffic(self, kernels: Features, shape: Shape, constants: Constants) -> Any:
         """The bytes that one matrix's results count as in memory."""

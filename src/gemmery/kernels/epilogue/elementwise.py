@@ -53,7 +53,8 @@ def _source(epilogue: Epilogue, accumulator: DType, batch_rank: int) -> Source:
 
 def elementwise_launch(problem: Problem) -> Launch:
     epilogue = Epilogue.of(problem, Sink(), has_tensor_maps=False)
-    source, (rows, run) = _source(epilogue, accumulator_type(problem.a.view.dtype), len(problem.batch)), _tile(epilogue)
+    accumulator = accumulator_type(problem.element.part or problem.element)
+    source, (rows, run) = _source(epilogue, accumulator, len(problem.batch)), _tile(epilogue)
     grid = grid_values(ceil_div(problem.m, rows), ceil_div(problem.n, run), 1, problem.batch)
     params = source.params.pack({"problem": problem_values(problem), "grid": grid})
     return Launch(source, params, ceil_div(grid["tiles"], THREADS), THREADS)

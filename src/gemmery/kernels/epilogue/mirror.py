@@ -1,5 +1,7 @@
 """The sink of symmetric results: see mirror.cuh."""
 
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +18,9 @@ class Mirror(Sink):
     header, struct = "epilogue/mirror.cuh", "MirrorSink"
     pools_warps = transposes = True
 
-    def finish(self, out: NDArray[Any]) -> None:
-        bits = out.view(f"u{out.itemsize}")
-        for top in range(0, out.shape[-1], BLOCK):
-            rows = slice(top, top + BLOCK)
+    def finish(self, outs: Sequence[NDArray[Any]]) -> None:
+        for out, top in itertools.product(outs, range(0, outs[0].shape[-1], BLOCK)):
+            bits, rows = out.view(f"u{out.itemsize}"), slice(top, top + BLOCK)
             bits[..., :top, rows] = bits[..., rows, :top].mT
             corner = bits[..., rows, rows]
             corner[...] = np.where(np.tri(corner.shape[-1], dtype=bool), corner, corner.mT)

@@ -18,10 +18,17 @@ def _folding(product: Product) -> Sink:
     return Folding(product.reductions)
 
 
+def _pairs(product: Product) -> Sink:
+    from gemmery.kernels.epilogue.pairs import Hermitian, Pairs
+
+    return Hermitian() if product.is_symmetric else Pairs()
+
+
 _SINKS: dict[str, Callable[[Product], Sink]] = {
     "store": lambda product: Sink(),
     "mirror": _mirror,
     "reduce": _folding,
+    "pairs": _pairs,
 }
 
 

@@ -39,6 +39,17 @@ class Writer(NamedTuple):
         return Writer("operands/write.cuh", element, element, WIDEST_ACCESS // element.size)
 
 
+def packed_like(source: View, element: DType, rows: int, k: int, inner: int) -> View:
+    """Lines start on 128 bytes, or 16 if they are short. A batch axis that the source broadcasts stays so."""
+    batch, (along, lines) = source.shape[:-2], (k, rows) if inner == -1 else (rows, k)
+    pitch = round_up(along * element.size, BANK_ROW if along * element.size > 4 * BANK_ROW else 16) // element.size
+    strides, size = [pitch, 1] if inner == -1 else [1, pitch], pitch * lines
+    for extent, stride in zip(reversed(batch), reversed(source.strides[:-2]), strict=True):
+        strides.insert(0, size if stride else 0)
+        size *= extent if stride else 1
+    return View(WORKSPACE, element, (*batch, rows, k), tuple(strides))
+
+
 @dataclass(frozen=True)
 class Pack:
     source: Operand
@@ -48,16 +59,9 @@ class Pack:
 
     @staticmethod
     def of(operand: Operand, writer: Writer, inner: int) -> Pack:
-        """Lines start on 128 bytes, or 16 if they are short. A batch axis that the source broadcasts stays so."""
-        (*batch, rows, k), element = operand.view.shape, writer.writes
+        rows, k = operand.view.shape[-2:]
         k = writer.planes * round_up(k, writer.vector) if writer.planes > 1 else k
-        along, lines = (k, rows) if inner == -1 else (rows, k)
-        pitch = round_up(along * element.size, BANK_ROW if along * element.size > 4 * BANK_ROW else 16) // element.size
-        strides, size = [pitch, 1] if inner == -1 else [1, pitch], pitch * lines
-        for extent, stride in zip(reversed(batch), reversed(operand.view.strides[:-2]), strict=True):
-            strides.insert(0, size if stride else 0)
-            size *= extent if stride else 1
-        return Pack(operand, View(WORKSPACE, element, (*batch, rows, k), tuple(strides)), writer)
+        return Pack(operand, packed_like(operand.view, writer.writes, rows, k, inner), writer)
 
     @property
     def bytes(self) -> int:

@@ -68,6 +68,10 @@ class Product(ABC):
         """Slices of K begin and end at multiples of this. 0 means that there are none."""
         return 0
 
+    def along_longer_k(self, factor: int) -> Product:
+        """The same, where each element of K becomes so many."""
+        return self
+
     def parts(self, ends: Sequence[int]) -> Iterator[Part]:
         for group, span in enumerate(map(slice, [0, *ends], ends)):
             yield Part(group, span, ALL) if self.cuts_rows else Part(group, ALL, span)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmery.errors import ShapeError
@@ -31,6 +31,9 @@ class Partitioned(Product):
 
     def k_grain(self, k: int) -> int:
         return k // self.count // self.multiple * self.multiple
+
+    def along_longer_k(self, factor: int) -> Product:
+        return replace(self, multiple=self.multiple * factor)
 
     def typical_sizes(self, m: int, n: int, k: int, matrices: int) -> list[tuple[int, int, int, float]]:
         return [(m, n, self.k_grain(k), matrices)]

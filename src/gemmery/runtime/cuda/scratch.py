@@ -28,6 +28,8 @@ _PERIOD = 1_000_003
 
 @lru_cache(maxsize=8)
 def _values(dtype: DType, exact: bool) -> NDArray[Any]:
+    if dtype.part:
+        return _values(dtype.part, exact)
     random = np.random.default_rng(0)
     values = random.integers(-1, 2, _PERIOD) if exact else random.standard_normal(_PERIOD)
     return (values if exact or dtype in FLOATS else 32 * values).astype(np.float32).astype(dtype.numpy)

@@ -100,7 +100,7 @@ def _agree(job: Job, results: list[NDArray[np.uint8]], expected: list[NDArray[np
     tolerance = INEXACT_TOLERANCE * (job.signature.reduces or any(each.function for each in job.signature.operands))
     for view, pair in zip(job.views()[-job.outputs :], zip(results, expected, strict=True), strict=True):
         if not np.array_equal(*pair):
-            ours, theirs = (raw.view(view.dtype.numpy).astype(np.float64) for raw in pair)
+            ours, theirs = (raw.view((view.dtype.part or view.dtype).numpy).astype(np.float64) for raw in pair)
             largest = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
             if not np.allclose(ours, theirs, rtol=0, atol=tolerance * largest, equal_nan=True):
                 return False

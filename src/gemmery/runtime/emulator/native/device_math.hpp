@@ -47,6 +47,11 @@ UNARY(erfcx, x < 25 ? exp(1.0 * x * x) * erfc(1.0 * x) : (1 - 0.5 / x / x + 0.75
 template <class T, class U> auto min(T x, U y) { return decltype(x + y)(fmin(x, y)); }
 template <class T, class U> auto max(T x, U y) { return decltype(x + y)(fmax(x, y)); }
 
+inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 255) * (b >> shift & 255);
+  return sum;
+}
+
 // The host's math.h declares several of these names without defining them, so they are macros.
 #define __expf(x) expf(x)
 #define __exp10f(x) powf(10, x)

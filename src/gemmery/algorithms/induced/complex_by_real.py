@@ -1,0 +1,113 @@
+"""A complex product as one real product, with twice the K and two Bs for each: see complex_parts.cuh.
+
+It does the four real multiplications of each complex one, so a small part beside a large one keeps its digits.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from gemmery.algorithms.induced.panels import panels
+from gemmery.algorithms.induced.recipe import Recipe
+from gemmery.algorithms.induced.runs import FOLDER, WARP, Reader, elements_of, reading_launch
+from gemmery.algorithms.induced.workspace import Slot, bytes_of, plane_bytes, planes_like
+from gemmery.kernels.epilogue.pairs import are_pairs
+from gemmery.kernels.launch import Launch
+from gemmery.kernels.mainloops.base import SHORT_LINE
+from gemmery.kernels.parameters import problem_struct
+from gemmery.kernels.schedulers.ends import ENDS, ends_values
+from gemmery.kernels.schedulers.rectangular import helper_definitions
+from gemmery.kernels.schema import Address, Struct
+from gemmery.kernels.source import Source, define_struct
+from gemmery.problem.arithmetic import ceil_div
+from gemmery.problem.complex_values import CONJUGATED_PARTS
+from gemmery.problem.dtypes import F32, I64
+from gemmery.problem.problem import Operand, Problem
+from gemmery.problem.view import WIDEST_ACCESS, WORKSPACE, View
+
+THREADS = 128
+
+
+def with_paired_sink(problem: Problem) -> Problem:
+    """Where all its outputs are complex and are only stored."""
+    product = problem.product
+    stores_pairs = product.sink == "store" and not product.quantized and are_pairs(problem.outs)
+    return replace(problem, product=replace(product, sink="pairs")) if stores_pairs else problem
+
+
+def _is_read_in_place(a: Operand, problem: Problem) -> bool:
+    is_plain = a.view.dtype is problem.element and a.function in (None, CONJUGATED_PARTS) and not a.gather
+    return is_plain and a.view.is_contiguous(-1)
+
+
+def _traffic(problem: Problem) -> int:
+    """In elements. B is read, written twice over and read again, and columns of the result are stored in pieces."""
+    of_a = elements_of(problem.a.view) * (1 if _is_read_in_place(problem.a, problem) else 3)
+    of_result = problem.matrices * problem.m * problem.n * (4 if problem.outs[0].inner_axis == -2 else 1)
+    return of_a + 5 * elements_of(problem.bs[0].view) + of_result
+
+
+def _oriented(problem: Problem) -> Problem:
+    if len(problem.bs) > 2 or not problem.product.swaps or problem.batch_invariant:
+        return problem
+    outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
+    return min(problem, problem.with_arrays(problem.bs[0], [problem.a] * 2, outs, args), key=_traffic)
+
+
+def _layouts(problem: Problem) -> list[View | None]:
+    """Of the planes of A, unless it is read in place, and of each B. f32 is multiplied fastest with lines across K."""
+    part, found = problem.compute, list[View | None]()
+    for index, operand in enumerate((problem.a, *problem.bs[::2])):
+        rows = operand.view.shape[-2]
+        inner = -1 if rows < SHORT_LINE else -2 if part is F32 else operand.view.inner_axis
+        found.append(planes_like(operand.view, 1 + bool(index), part, rows, 2 * problem.k, inner))
+    return [None if _is_read_in_place(problem.a, problem) else found[0], *found[1:]]
+
+
+def _lay_out(recipe: Recipe[Any], problem: Problem, operand: Operand, planes: View, sign: int) -> None:
+    view, k_major = operand.view, planes.inner_axis == -1
+    along_rows = (view.inner_axis == -2) + (not k_major)
+    length = WIDEST_ACCESS // problem.element.size if k_major else 4
+    own = define_struct("Own", {"PLANES": planes.shape[0], "K_MAJOR": k_major})
+    reader = Reader("complex_parts", length, (1, 8, WARP)[along_rows], own)
+    more = {"plane_stride": plane_bytes(planes), "sign": sign}
+    launch = reading_launch(reader, problem, operand, planes.at(0, 0), more=more)
+    recipe.run(launch, elements_of(view) * view.dtype.size + bytes_of(planes))
+
+
+@cache
+def _doubling() -> Source:
+    params = Struct("Params", problem=problem_struct(1, 1, 0), ends=ENDS, target="u64")
+    return Source.assemble("gemmery_double_ends", f"{FOLDER}/double_ends.cuh", params, helper_definitions(THREADS, 1))
+
+
+def _with_doubled_slices(recipe: Recipe[Any], problem: Problem) -> Problem:
+    if not (problem.product.cuts_k and problem.ends):
+        return replace(problem, product=problem.product.along_longer_k(2))
+    ends, source = recipe.placed(View(WORKSPACE, I64, problem.ends.shape, (1,))), _doubling()
+    assert ends.offset == 0, "schedulers read ends from the start of a buffer"
+    params = source.params.pack({"ends": ends_values(problem), "target": Address(WORKSPACE)})
+    recipe.run(Launch(source, params, ceil_div(ends.shape[0], THREADS), THREADS))
+    return replace(problem, ends=ends)
+
+
+def by_real(recipe: Recipe[Any], problem: Problem) -> None:
+    problem = _with_doubled_slices(recipe, _oriented(with_paired_sink(replace(problem, precision=None))))
+    reads, slots = problem.reads_operands and problem.k > 0, list[Slot | None]()
+    for panel in panels(problem, lambda own: reads * sum(map(bytes_of, filter(None, _layouts(own)))), recipe.room):
+        layouts, a = _layouts(panel), panel.a
+        slots = slots or [recipe.slot(each) if each and reads else None for each in layouts]
+        sign, real = -1 if a.function and not layouts[0] else 1, list[Operand]()
+        for operand, planes, slot in zip((a, *panel.bs[::2]), layouts, slots, strict=True):
+            if planes is None:
+                strides = (*(2 * stride for stride in a.view.strides[:-1]), 1)
+                view = a.view._replace(dtype=panel.compute, strides=strides).resized(-1, 2 * panel.k)
+                real.append(Operand(view))
+                continue
+            planes = slot.place(planes) if slot else planes
+            if slot and slot.takes(operand):
+                _lay_out(recipe, panel, operand, planes, sign)
+            real += [Operand(planes.at(0, index)) for index in range(planes.shape[0])]
+        recipe.multiply(panel.with_arrays(real[0], real[1:], panel.outs, panel.args))
