@@ -41,6 +41,8 @@ def run(needs, *words, **environment):
         pytest.param("cupy", "many_small_problems.py cupy", "with cupy", marks=pytest.mark.gpu),
         pytest.param("torch", "train_experts.py", "loss on", marks=[] if NO_GPU else pytest.mark.gpu),
         pytest.param("torch", "muon.py", "singular values", marks=[] if NO_GPU else pytest.mark.gpu),
+        ("", "phase_estimation.py", "phase 0.31830"),
+        pytest.param("cupy", "phase_estimation.py cupy", "on cupy", marks=pytest.mark.gpu),
         ("", "kmeans.py", "distance with numpy"),
         pytest.param("cupy", "kmeans.py cupy", "distance with cupy", marks=pytest.mark.gpu),
         pytest.param(

@@ -27,7 +27,10 @@ if TYPE_CHECKING:
     from gemmery.cli.benchmark.programs import Comparison
 
 RANDOM, LAYERS, QUANTIZE, HOST, MODELS = "random", "layers", "quantize", "host", "models"
-NAMES = (*SUITES, RANDOM, LAYERS, QUANTIZE, HOST, MODELS)
+WIDE = ("complex", "emulated", "unsuited")
+"""Those of benchmark/wide.py."""
+NEED_PEERS = (LAYERS, QUANTIZE, *WIDE, HOST)
+NAMES = (*SUITES, RANDOM, *NEED_PEERS, MODELS)
 
 
 def bench(
@@ -48,14 +51,14 @@ def bench(
     if plot:
         check_can_plot(plot)
     device, has_peers = gpu(0).name, run.has_peers()
-    if not has_peers and (tune or {LAYERS, QUANTIZE, HOST, MODELS} & set(names)):
+    if not has_peers and (tune or {*NEED_PEERS, MODELS} & set(names)):
         raise DeviceError(
-            f"--tune and the {LAYERS}, {QUANTIZE}, {HOST} and {MODELS} suites need a CUDA build of PyTorch: install one"
+            f"--tune and the {', '.join(NEED_PEERS)} and {MODELS} suites need a CUDA build of PyTorch: install one"
         )
     if MODELS in names and not find_spec("transformers"):
         raise ConfigError(f"the {MODELS} suite needs transformers: pip install transformers")
-    names = names or [*SUITES, RANDOM, *(LAYERS, QUANTIZE, HOST) * has_peers]
-    known = SUITES | {RANDOM: random_suite(seed), LAYERS: [], QUANTIZE: []}
+    names = names or [*SUITES, RANDOM, *NEED_PEERS * has_peers]
+    known = SUITES | {RANDOM: random_suite(seed)} | {name: [] for name in (LAYERS, QUANTIZE, *WIDE)}
     host_costs, programs = {}, {}
     if HOST in names:
         from gemmery.cli.benchmark import host, interfaces
@@ -100,6 +103,10 @@ def _measure(suites: dict[str, list[Workload]], has_peers: bool, tunes: bool) ->
             from gemmery.cli.benchmark import quantizing
 
             work += [(name, case) for case in quantizing.CASES]
+        if name in WIDE:
+            from gemmery.cli.benchmark import wide
+
+            work += [(name, partial(wide.measure, case)) for case in wide.CASES[name]]
     results: dict[str, list[run.Result]] = {name: [] for name in suites}
     with progress_bar() as progress:
         sources = run.sources_of((workload for workloads in suites.values() for workload in workloads), tunes)

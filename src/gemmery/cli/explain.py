@@ -18,7 +18,7 @@ from gemmery.kernels.cost import Terms
 from gemmery.kernels.emit import source_of
 from gemmery.kernels.launch import Launch, LaunchList
 from gemmery.kernels.target import Target
-from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
+from gemmery.problem.dtypes import FACTOR_TYPES, dtype_of
 from gemmery.problem.job import Job
 from gemmery.problem.signature import MATMUL, OperandSignature, Signature
 from gemmery.problem.validate import build_member
@@ -51,7 +51,7 @@ def explain(
     (size, *more_sizes), (order, *more_layouts) = problems.parse_sizes(shape), problems.parse_layouts(layout)
     if more_sizes or more_layouts:
         raise gm.ConfigError("explain takes one shape and one layout")
-    element, (m, n, k), target = dtype_of(dtype, "--dtype", OPERAND_TYPES), size, _target(arch)
+    element, (m, n, k), target = dtype_of(dtype, "--dtype", FACTOR_TYPES), size, _target(arch)
     views = tuple(
         View.packed(index, element, (batch, rows, columns))
         if letter == "t"
@@ -118,7 +118,7 @@ def _listed(terms: Terms, unit: float, digits: int) -> str:
 
 def _facts(choice: Choice, launches: LaunchList) -> Iterator[tuple[str, str]]:
     spec, problem, estimate = choice.spec, choice.problem, choice.table().estimate
-    launch = next(each for each in launches if each.source is source_of(spec))
+    launch = next(each for each in launches if each.source.name == source_of(spec).name)
     tiles = spec.tiles(problem.m, problem.n) * problem.matrices
     yield "kernel", str(choice.config)
     for mainloop, reason in choice.among.refusals.items():

@@ -5,6 +5,7 @@ import sys
 import typer
 
 from gemmery.cli import cache
+from gemmery.cli.accuracy import accuracy
 from gemmery.cli.bench import bench
 from gemmery.cli.explain import explain
 from gemmery.cli.info import info
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (info, profile, explain, bench, tune, verify):
+for command in (info, profile, explain, bench, tune, verify, accuracy):
     app.command()(command)
 app.add_typer(cache.app, name="cache")
 

@@ -25,7 +25,7 @@ OutDTypeOption = Annotated[str | None, typer.Option(help="The type of the result
 LayoutOption = Annotated[str, typer.Option(help="Of A, then B: n is column-major and t row-major.")]
 LayoutsOption = Annotated[str, typer.Option(help="Of A, then B (n is column-major and t row-major), or all.")]
 InvariantOption = Annotated[bool, typer.Option("--batch-invariant", help="Keep each row's bits independent of M.")]
-PrecisionOption = Annotated[str | None, typer.Option(help="tf32, bf16x6 or fast_accumulate.")]
+PrecisionOption = Annotated[str | None, typer.Option(help="emulated, tf32, bf16x6 or fast_accumulate.")]
 BatchOption = Annotated[int, typer.Option(min=1, help="How many matrices.")]
 
 

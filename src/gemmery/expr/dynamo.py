@@ -79,6 +79,19 @@ class StandIn(Tensor):  # type: ignore[misc]
     recording: TensorRecording
     step: int
 
+    def conj(self) -> Any:
+        return self.recording.call(operators.CONJUGATE, self)
+
+    conjugate = conj
+
+    @property
+    def real(self) -> Any:
+        return self.recording.call(operators.REAL, self)
+
+    @property
+    def imag(self) -> Any:
+        return self.recording.call(operators.IMAGINARY, self)
+
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if not _is_operator(function):

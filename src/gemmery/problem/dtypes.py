@@ -129,6 +129,11 @@ def accumulator_type(operand: DType) -> DType:
     return operand.plain if operand.part else {F64: F64, I8: I32, I32: I32}.get(operand, F32)
 
 
+def error_factor(operand: DType, k: int) -> float:
+    """The c(K) of docs/types.md, for f32, f64 and the complex types."""
+    return k * (2.0**-52 if compute_type(operand) is F64 else 2.0**-23) * (3 if operand.part else 1)
+
+
 def compute_type(operand: DType) -> DType:
     """The real type in which an epilogue computes. f32 cannot hold every int32 sum."""
     return operand.part or (F32 if accumulator_type(operand) is F32 else F64)

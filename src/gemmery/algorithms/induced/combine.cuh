@@ -44,21 +44,21 @@ KERNEL(Params) {
 #pragma unroll
     for (int plane = 0; plane < Own::COUNT * Own::PARTS; ++plane)
       words[plane] = ptx::load_global<u32>(first + plane * params.plane_stride);
+    Limbs sums[Own::PARTS][Tile::N] = {};
 #pragma unroll
-    for (int i = 0; i < Tile::N * Own::PARTS; ++i) {
-      const int column = i / Own::PARTS, part = i % Own::PARTS;
-      Limbs limbs = {};
+    for (int i = 0; i < Own::COUNT * Own::PARTS * Tile::N; ++i) {
+      const int modulus = i / (Own::PARTS * Tile::N), part = i / Tile::N % Own::PARTS, column = i % Tile::N;
+      const u32 u = words[modulus * Own::PARTS] >> 8 * column & 255,
+                v = words[(modulus + 1) * Own::PARTS - 1] >> 8 * column & 255;
+      const double residue = widened(Own::PARTS == 1 ? u : part ? u + Own::modulus(modulus) - v : u + v);
+      Limbs& sum = sums[part][column];
 #pragma unroll
-      for (int modulus = 0; modulus < Own::COUNT; ++modulus) {
-        const u32 u = words[modulus * Own::PARTS] >> 8 * column & 255,
-                  v = words[(modulus + 1) * Own::PARTS - 1] >> 8 * column & 255;
-        const double residue = widened(Own::PARTS == 1 ? u : part ? u + Own::modulus(modulus) - v : u + v);
-#pragma unroll
-        for (int limb = 0; limb < Own::LIMBS; ++limb)
-          limbs[limb] = fma(residue, Own::weight((part * Own::COUNT + modulus) * Own::LIMBS + limb), limbs[limb]);
-      }
-      accumulators[p + part][column] = Operands::Accumulator(rounded(limbs));
+      for (int limb = 0; limb < Own::LIMBS; ++limb)
+        sum[limb] = fma(residue, Own::weight((part * Own::COUNT + modulus) * Own::LIMBS + limb), sum[limb]);
     }
+#pragma unroll
+    for (int i = 0; i < Own::PARTS * Tile::N; ++i)
+      accumulators[p + i / Tile::N][i % Tile::N] = Operands::Accumulator(rounded(sums[i / Tile::N][i % Tile::N]));
   }
   Sink sink(work);
   window.apply_and_store<Tile::N>(sink, 0, 0, accumulators);

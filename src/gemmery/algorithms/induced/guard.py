@@ -49,11 +49,6 @@ class Scaling(NamedTuple):
     """Or its largest magnitude has this exponent."""
 
 
-def bound_of(problem: Problem) -> float:
-    """The c(K) of docs/types.md."""
-    return problem.k * (2.0**-52 if problem.compute is F64 else 2.0**-23) * (3 if problem.element.part else 1)
-
-
 def distinct_operands(problem: Problem) -> tuple[Operand, ...]:
     return problem.a, *problem.bs[:: 1 + bool(problem.element.part)]
 

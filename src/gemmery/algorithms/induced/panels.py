@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.problem import Operand, Problem
 
-GRAIN = 256
-"""Panels start on multiples of this along M and N, so that they keep their alignment and fill their tiles."""
+GRAIN, FINE_GRAIN = 256, 16
+"""Along M and N, panels start on multiples of the first, to fill their tiles, or else of the second, for alignment."""
 M, N = -2, -1
 
 
@@ -52,21 +52,15 @@ def panels(problem: Problem, bytes_of: Callable[[Problem], int], room: int) -> I
         return bytes_of(_panel(problem, origin, own))
 
     def shorter(axis: int) -> dict[int, int]:
-        grain = GRAIN if axis < 0 else 1
-        count = ceil_div(extents[axis], min(lengths[axis] - grain, lengths[axis] * 7 // 8) or 1)
-        return lengths | {axis: round_up(ceil_div(extents[axis], count), grain)}
+        grain = 1 if axis >= 0 else GRAIN if lengths[axis] > GRAIN else FINE_GRAIN
+        count = ceil_div(extents[axis], max(1, min(lengths[axis] - grain, lengths[axis] * 7 // 8)))
+        return lengths | {axis: min(lengths[axis], round_up(ceil_div(extents[axis], count), grain))}
 
     while (needed := size(lengths)) > room:
-        options = [
-            (axis < 0, size(own), own)
-            for axis in extents
-            if lengths[axis] > (GRAIN if axis < 0 else 1)
-            for own in [shorter(axis)]
-        ]
-        # Whole matrices come first, since none of their operands is rewritten twice.
-        if not (options := [each for each in options if each[1] < needed]):
+        if not (axes := [axis for axis in extents if size(shorter(axis)) < needed]):
             break
-        lengths = min(options, key=lambda each: each[:2])[2]
+        # Whole matrices come first, since none of their operands is rewritten twice.
+        lengths = min(map(shorter, [axis for axis in axes if axis >= 0] or axes), key=size)
     ranges = [range(0, extent, lengths[axis]) for axis, extent in extents.items()]
     for starts in itertools.product(*ranges):
         yield _panel(problem, dict(zip(extents, starts, strict=True)), lengths)

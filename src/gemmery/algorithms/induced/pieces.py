@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from gemmery.algorithms.induced.guard import Scaling, bound_of, factors_of, unscaled
+from gemmery.algorithms.induced.guard import Scaling, factors_of, unscaled
 from gemmery.algorithms.induced.panels import panels
 from gemmery.algorithms.induced.recipe import Recipe
 from gemmery.algorithms.induced.runs import Reader, elements_of, reading_launch, sector_lanes
@@ -18,7 +18,7 @@ from gemmery.kernels.operands.pack import packed_like
 from gemmery.kernels.source import define_struct
 from gemmery.kernels.spec import KernelSpec
 from gemmery.problem.arithmetic import round_up
-from gemmery.problem.dtypes import BF16, F16, HALVES, DType
+from gemmery.problem.dtypes import BF16, F16, HALVES, DType, error_factor
 from gemmery.problem.problem import PROMOTED, SMALL_FIRST, Operand, Problem
 from gemmery.problem.view import View
 
@@ -44,7 +44,9 @@ class Pieces:
     def scalings(self) -> tuple[Scaling, Scaling]:
         if self.piece is BF16:  # No product of two floors comes near underflow.
             return Scaling(2.0**-70, RANGE), Scaling(2.0**-40, RANGE, exponent=EXPONENT)
-        cut = Scaling(max(2.0**-10, 2.0**-20 / bound_of(self.problem)), RANGE, exponent=EXPONENT)
+        cut = Scaling(
+            max(2.0**-10, 2.0**-20 / error_factor(self.problem.element, self.problem.k)), RANGE, exponent=EXPONENT
+        )
         return Scaling(2.0**-14, RANGE) if self.is_exact else cut, cut
 
     def _layouts(self, panel: Problem) -> list[View]:

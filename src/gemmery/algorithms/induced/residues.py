@@ -15,7 +15,7 @@ import numpy as np
 
 from gemmery.algorithms.induced import moduli
 from gemmery.algorithms.induced.complex_by_real import with_paired_sink
-from gemmery.algorithms.induced.guard import Scaling, bound_of, distinct_operands, factors_of, unscaled
+from gemmery.algorithms.induced.guard import Scaling, distinct_operands, factors_of, unscaled
 from gemmery.algorithms.induced.panels import panels, sliced
 from gemmery.algorithms.induced.recipe import Recipe
 from gemmery.algorithms.induced.runs import FOLDER, Reader, elements_of, reading_launch, sector_lanes
@@ -32,13 +32,14 @@ from gemmery.kernels.schema import Packed, Struct
 from gemmery.kernels.source import Source, structs
 from gemmery.kernels.spec import KernelSpec
 from gemmery.problem.arithmetic import ceil_div, round_up
-from gemmery.problem.dtypes import F64, I8, I32, DType
+from gemmery.problem.dtypes import F64, I8, I32, DType, error_factor
 from gemmery.problem.problem import MODULAR, Operand, Problem
 from gemmery.problem.products.dense import Dense
 from gemmery.problem.view import WORKSPACE, View
 
-MAX_K = 1 << 16
-"""Of one product, so that its sums fit 31 bits. Each further one adds to the residues of the last."""
+MAX_K, PANEL_K = 1 << 16, 1 << 14
+"""Of one product, so that its sums fit 31 bits, and of one in a panel, so that the panel can be wide. Each further one
+adds to the residues of the last."""
 GRAIN = 16
 """Planes are padded to this along every axis, for TMA."""
 CUT_RUN, COMBINED_RUN, THREADS = 8, 4, 128
@@ -83,12 +84,16 @@ def _combining_source(epilogue: Epilogue, element: DType, batch_rank: int) -> So
     return Source.assemble("gemmery_combine", f"{FOLDER}/combine.cuh", params, provided)
 
 
+def _span(k: int, longest: int) -> int:
+    return round_up(ceil_div(k, ceil_div(k, longest)), GRAIN)
+
+
 class Residues:
     def __init__(self, problem: Problem) -> None:
         self.element, self.parts = problem.element, 1 + bool(problem.element.part)
         self.moduli = [p for p in moduli.MODULI[self.element] for _ in range(self.parts)]
         """Of each plane."""
-        self.span = round_up(ceil_div(problem.k, ceil_div(problem.k, MAX_K)), GRAIN)
+        self.span = _span(problem.k, MAX_K)
         if problem.outs[0].inner_axis == -2 and problem.product.swaps and len(problem.bs) == self.parts:
             outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
             problem = problem.with_arrays(problem.bs[0], [problem.a] * self.parts, outs, args)
@@ -98,7 +103,11 @@ class Residues:
         """By Cauchy and Schwarz, no sum then reaches half the moduli's product. Rounding adds to a row's norm."""
         rounding = math.sqrt(self.parts) / 2
         norm = math.sqrt(moduli.product_of(self.element) / 2) * (1 - 2**-7) - rounding * math.sqrt(self.problem.k)
-        own = Scaling(5 * rounding / bound_of(self.problem), 400 if self.problem.compute is F64 else 48, norm=norm)
+        own = Scaling(
+            5 * rounding / error_factor(self.problem.element, self.problem.k),
+            400 if self.problem.compute is F64 else 48,
+            norm=norm,
+        )
         return own, own
 
     def _planes(self, source: View, rows: int, k: int) -> View:
@@ -110,6 +119,9 @@ class Residues:
         result = View.packed(WORKSPACE, I8, (*panel.batch, panel.m, panel.n))
         results = [self._planes(result, panel.m, panel.n)] * (len(operands) - 1)
         return [self._planes(x.view, x.view.shape[-2], self.span) for x in operands] + results
+
+    def _bytes(self, panel: Problem) -> int:
+        return sum(map(bytes_of, self._layouts(panel)))
 
     def _cut(self, recipe: Recipe[Any], panel: Problem, operand: Operand, factor: View, planes: View) -> None:
         reader = Reader("residues", CUT_RUN, sector_lanes(operand.view), moduli.cutting_tables(self.element))
@@ -157,7 +169,9 @@ class Residues:
         table, slots = upload(Packed(bytearray(rows)), recipe.launches).offset, list[Slot]()
         with sink_of(problem.product).for_split_tiles().around(native, problem, recipe.launches) as stored:
             stored = stored if stored.product.is_symmetric else replace(stored, product=Dense())
-            for panel in panels(stored, lambda own: sum(map(bytes_of, self._layouts(own))), recipe.room):
+            if self._bytes(stored) > recipe.room:
+                self.span = min(self.span, _span(problem.k, PANEL_K))
+            for panel in panels(stored, self._bytes, recipe.room):
                 layouts = self._layouts(panel)
                 slots = slots or list(map(recipe.slot, layouts))
                 views = [slot.place(planes) for slot, planes in zip(slots, layouts, strict=True)]

@@ -51,7 +51,8 @@ template <class Own = Runs> DEVICE Run read_run(const Params& params, const Batc
     Stored stored = bit_cast<Piece>(pieces[i / Own::VECTOR])[i % Own::VECTOR];
     if constexpr (Own::MAPPED)
       if (valid[i / Own::VECTOR])
-        stored = convert_all<typename Own::Source>(Own::map(params.numbers, convert_all<typename Own::Compute>(stored)));
+        stored =
+            convert_all<typename Own::Source>(Own::map(params.numbers, convert_all<typename Own::Compute>(stored)));
 #pragma unroll
     for (int part = 0; part < Own::SOURCE_PARTS; ++part) run[i][part] = convert<Real>(stored[part]);
   }

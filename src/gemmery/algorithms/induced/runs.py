@@ -63,8 +63,9 @@ def _source(
         methods = [
             f"static DEVICE {value} map(const Real* numbers, {value} x) {{\n{statements}  return {{{results}}};\n}}"
         ]
-    tile = WARPS * reader.row_lanes, 1, 1
-    provided = helper_definitions(WARPS * WARP, batch_rank, tile) | {
+    tile, run_bytes = (WARPS * reader.row_lanes, 1, 1), reader.length * own["Real"].size * own["PARTS"]
+    resident = 8 if run_bytes <= 64 and not function else 5  # Left alone, the compiler takes registers for nothing.
+    provided = helper_definitions(WARPS * WARP, batch_rank, tile, resident=resident) | {
         "Runs": "#include <Functions>\n" + define_struct("Runs", own, methods),
         "Functions": functions.ops(),
         "Own": reader.own,

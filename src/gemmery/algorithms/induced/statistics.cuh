@@ -1,4 +1,5 @@
-// What the guard knows of some of a row's elements, and of all of an operand's rows. docs/emulated.md has the criterion.
+// What the guard knows of some of a row's elements, and of all of an operand's rows. docs/emulated.md has the
+// criterion.
 //
 // A magnitude is held as the top word of its bits, which orders as it does, and is nearly its logarithm.
 
