@@ -54,6 +54,10 @@ def simt(tile, warps, **more):
     return {"mainloop": "simt", "tile": tile, "warps": warps, **more}
 
 
+def streaming(tile, warps=1, **more):
+    return {"mainloop": "streaming", "tile": tile, "warps": (1, 1, warps), **more}
+
+
 TF32 = {"precision": "tf32"}
 VOLTA = {"instruction": (8, 8, 4), "accumulator": "float16", "tile": (64, 64, 32), "warps": (1, 1, 1), "stages": 2}
 
@@ -117,6 +121,16 @@ POOL = [
     Case("i8", "tn", hopper(64, 112, 128, split_k=5, combiner="cluster"), out_order="n"),
     Case("f64", "nt", mma((64, 64, 16), (2, 2, 1), split_k=2, combiner="cluster")),
     Case("i8", "tn", simt((16, 32, 8), (2, 2, 2)), "sm_75"),
+    Case("e4m3", "tn", hopper(128, 256, 128, cluster=(2, 1))),
+    Case("f32", "tt", streaming((4, 4, 4)), "sm_70", aligned=False),
+    Case("f16", "nt", streaming((8, 8, 8)), "sm_75"),
+    Case("f64", "tn", streaming((4, 4, 512), 4, split_k=3), aligned=False),
+    Case("f32", "nn", streaming((32, 4, 128), 8, split_k="stream"), aligned=False),
+    Case("e4m3", "tt", streaming((8, 256, 2)), "sm_89", b_dtype="e5m2"),
+    Case("bf16", "tt", streaming((64, 16, 16), instruction=(16, 8, 16))),
+    Case("f16", "nt", streaming((16, 16, 512), 8, split_k=2), "sm_80", aligned=False),
+    Case("f64", "nn", streaming((8, 32, 16)), "sm_80"),
+    Case("i8", "tn", streaming((16, 16, 64)), "sm_80"),
 ]
 
 
@@ -192,7 +206,9 @@ def other_calls(dtype, mainloop):
         calls["boxed arguments"] = gm.ragged_matmul, (gm.Gathered(x, tokens), experts, ends), heavy
         saving = {"epilogue": lambda g, u: (quantized_gate(g, u), g, u)}
         calls["quantised experts"] = gm.ragged_matmul, (gm.Gathered(x, tokens), (experts, experts), ends), saving
-    if mainloop != "simt":
+    if mainloop == "streaming":
+        calls = {name: call for name, call in calls.items() if "gathered" not in name}
+    if mainloop in ("wgmma", "mma"):
         eight, weights, f32 = (
             _untouched("e4m3", 4096, 1024),
             _untouched("e4m3", 2048, 1024),
@@ -201,6 +217,7 @@ def other_calls(dtype, mainloop):
         for name, scales, shapes in (
             ("row scales", "f32", ((4096, 1), (2048, 1))),
             ("block scales", "f32", ((4096, 8), (16, 8))),
+            ("gradient scales", "f32", ((4096, 8), (2048, 8))),
             ("bf16 block scales", "bf16", ((4096, 8), (16, 8))),
         ):
             a, b = (gm.Scaled(each, _untouched(scales, *s)) for each, s in zip((eight, weights), shapes, strict=True))
@@ -212,7 +229,7 @@ def other_calls(dtype, mainloop):
 
 OTHERS = {
     f"{mainloop} {name}": call
-    for dtype, mainloop in (("bf16", "wgmma"), ("f16", "mma"), ("f32", "simt"))
+    for dtype, mainloop in (("bf16", "wgmma"), ("f16", "mma"), ("f32", "simt"), ("f16", "streaming"))
     for name, call in other_calls(dtype, mainloop).items()
 }
 QUANTIZATIONS = [{"block": (1, 128)}, {"block": (128, 128), "dtype": "i8"}, {}, {"scale": 0.5}]

@@ -1,4 +1,4 @@
-"""Guards against a miscompile that the emulator cannot see: an f64 mma whose result is used too early."""
+"""Guards against what the emulator cannot see: an f64 mma whose result is used too early, and stores taken apart."""
 
 import re
 import subprocess
@@ -75,6 +75,17 @@ def test_every_f64_mma_is_waited_for(tile, warps, split_k, tmp_path):
     mmas = [at for at, (text, _, _) in enumerate(instructions) if text.startswith("DMMA")]
     assert mmas
     assert not any(is_used_early(instructions, labels, at) for at in mmas)
+
+
+@needs_nvrtc
+@pytest.mark.skipif(not NVDISASM, reason="needs the package nvidia-cuda-nvdisasm")
+@pytest.mark.parametrize("mainloop", ["simt", "streaming"])
+def test_aligned_floats_are_stored_as_vectors(mainloop, tmp_path):
+    a, b = np.ones((2, 512, 512), np.float32)
+    config = gm.Config(mainloop=mainloop, tile=(64, 16, 4) if mainloop == "streaming" else (64, 64, 16), split_k=2)
+    for launch in launches_of(gm.matmul, a, b, config=config):
+        instructions, _ = disassemble(compiler.compile_text(launch.source.text(), Target.named("sm_90"))[0], tmp_path)
+        assert set(re.findall(r"STG\S*", " ".join(text for text, _, _ in instructions))) == {"STG.E.128"}
 
 
 @pytest.mark.gpu

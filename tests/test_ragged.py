@@ -185,3 +185,21 @@ def test_slices_of_k_with_alpha_0_read_no_operand(backend, rng, dtype):
     a, b, c = guarded((24, 64), dtype), guarded((64, 16), dtype), integers(rng, (2, 24, 16), dtype)
     assert_exact(backend.ragged_matmul(a, b, holding([30, 64], "i32"), c=c, alpha=0), wide(c))
     assert_exact(backend.partitioned_matmul(a, b, 2, c=c, alpha=0), wide(c))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "config"),
+    [
+        ("bf16", "nt", gm.Config(tile=(128, 192, 64), cluster=(2, 1), pingpong=True)),
+        ("f16", "tn", gm.Config(tile=(128, 104, 128), cluster=(1, 1), pingpong=False)),
+        ("e4m3", "tn", gm.Config(tile=(128, 256, 128), cluster=(1, 2), pingpong=False)),
+    ],
+)
+def test_nan_in_one_group_of_k_reaches_no_other(kernels, rng, dtype, layout, config):
+    """TMA loads whole steps, so each group's first and last hold its neighbours' values."""
+    ends = [3, 70, 70, 77, 300, 309, 512, 640]
+    a, b = integers(rng, (144, 656), dtype, layout[0]), integers(rng, (656, 208), dtype, layout[1])
+    for spoiled in (slice(70, 77), slice(300, 309), slice(640, None)):
+        a[:, spoiled] = b[spoiled] = np.nan
+    expected = [wide(a[:, first:end]) @ wide(b[first:end]) for first, end in zip([0, *ends], ends, strict=False)]
+    assert_exact(kernels.ragged_matmul(a, b, np.array(ends), out_dtype="float32", config=config), expected)

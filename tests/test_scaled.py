@@ -176,3 +176,15 @@ def test_two_wide_bs_are_promoted_in_turn(kernels, rng):
     found = kernels.matmul(gm.Scaled(a, of_a.astype(np.float32)), tuple(operands), out_dtype="f32", config=config)
     for result, b, scale in zip(found, bs, of_bs, strict=True):
         assert_exact(result, wide(a) * of_a.repeat(128, 1) @ (wide(b) * scale.repeat(128, 0).repeat(128, 1)[:200]).T)
+
+
+@pytest.mark.parametrize("order", ["t", "n"])
+@pytest.mark.parametrize(("tile", "b_grain"), [((128, 256, 128), 128), ((256, 112, 128), 1), ((128, 256, 128), 1)])
+def test_scales_of_many_steps_in_either_order(kernels, rng, tile, b_grain, order):
+    """More steps than there are slots, and a late block whose scales multiply to more than a float holds."""
+    a, b = scaled(rng, (300, 1400), "e4m3", "t", (1, 128)), scaled(rng, (1400, 272), "e4m3", "n", (128, b_grain))
+    a, b = (gm.Scaled(each.values, holding(each.scale, "f32", order)) for each in (a, b))
+    a.scale[150, 9] = b.scale[9, 0] = 2.0**70
+    a.values[:, 9 * 128 : 10 * 128] = 0
+    config = gm.Config(mainloop="wgmma", tile=tile, warps=(8, 1, 1), cluster=(1, 1), split_k=1)
+    assert_exact(kernels.matmul(a, b, out_dtype="float32", config=config), expanded(a) @ expanded(b))

@@ -63,8 +63,13 @@ def sources_over(example: Job, rows: Iterable[int], config: Config | None, where
     """Every M is planned, so nothing is assumed of how kernels are chosen. A real GPU may have tuning results."""
     squares = [True] if example.signature.symmetric else [False, True] if example.own_transpose else [False]
     jobs = (_with_rows(example, m, square) for m in rows for square in squares)
-    name = None if isinstance(where, Target) else where.name
-    return {launch.source for job in jobs for launch in emit(job, select(job, config, target_of(where), name))}
+    targets, name = (where.variants, None) if isinstance(where, Target) else ([where.target], where.name)
+    found: set[Source] = set()
+    for job in jobs:
+        plans = (select(job, config, target, name) for target in targets)
+        distinct = {tuple([choice.config for choice in choices]): choices for choices in plans}
+        found.update(launch.source for choices in distinct.values() for launch in emit(job, choices))
+    return found
 
 
 def row_counts(rows: Iterable[int]) -> list[int]:

@@ -17,7 +17,7 @@ from gemmery.kernels.operands.shared_tile import BANK_ROW, SharedTile, ThreadCop
 from gemmery.kernels.schedulers.base import Scheduler
 from gemmery.kernels.schedulers.order import DEFAULT_BAND
 from gemmery.kernels.source import Definitions, Provided
-from gemmery.kernels.target import HOPPER, MEMORY_SPEEDS, Target
+from gemmery.kernels.target import HOPPER, Target
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.problem import MAX_EXTENT, SCALE_BLOCK, Problem
@@ -225,7 +225,6 @@ class KernelSpec(Parts, ABC):
             **dict(zip(("a_bytes", "b_bytes"), self.tile_bytes, strict=True)),
             "stages": self.stages,
             "resident": self.resident_blocks,
-            "memory_speed": self.target.memory_speed / MEMORY_SPEEDS[-1],
             "boxed": False,
             **self.store.features(),
             **(self.exchange._asdict() if self.scheduler.splits_in_cluster else {}),

@@ -45,8 +45,13 @@ class Target:
     """The nearest of MEMORY_SPEEDS on Hopper. The cost model has no other architecture's rates to set it against."""
 
     def with_memory(self, gigabytes_per_second: float) -> Target:
-        nearest = min(MEMORY_SPEEDS, key=lambda each: max(each / gigabytes_per_second, gigabytes_per_second / each))
+        nearest = min(MEMORY_SPEEDS, key=lambda each: abs(each - gigabytes_per_second))
         return replace(self, memory_speed=nearest) if self.arch == HOPPER else self
+
+    @property
+    def variants(self) -> list[Target]:
+        """With each memory that a card of this name may have."""
+        return list(dict.fromkeys(map(self.with_memory, MEMORY_SPEEDS)))
 
     @staticmethod
     def named(arch: object, sms: object = None) -> Target:

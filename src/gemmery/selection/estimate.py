@@ -18,10 +18,12 @@ from gemmery.algorithms.steps import Placement
 from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms, TileCost, soft_max, total
 from gemmery.kernels.schedulers.cut import Cut
 from gemmery.kernels.spec import KernelSpec
+from gemmery.kernels.target import MEMORY_SPEEDS
 from gemmery.problem.problem import MAX_EXTENT
 from gemmery.selection.approaches import Outline
 
 CYCLES_PER_MICROSECOND = 1700
+FITTED_MEMORY_SPEED = MEMORY_SPEEDS[-1]
 CONSTANTS_FILE = Path(__file__).with_name("constants.json")
 """By part and name, each constant's value and its meaning."""
 
@@ -33,8 +35,10 @@ def constants_of(table: Mapping[str, Mapping[str, Sequence[Any]]]) -> Constants:
 
 
 @cache
-def fitted() -> Constants:
-    return constants_of(json.loads(CONSTANTS_FILE.read_bytes()))
+def fitted(memory_speed: int = FITTED_MEMORY_SPEED) -> Constants:
+    constants = constants_of(json.loads(CONSTANTS_FILE.read_bytes()))
+    constants.call.memory_rate *= memory_speed / FITTED_MEMORY_SPEED
+    return constants
 
 
 class Estimate(NamedTuple):
@@ -74,7 +78,7 @@ def estimate(
     traffic = total(shape.copies * (inputs + spec.epilogue.sink.traffic(kernels, shape, constants)))
     bounds = {
         "compute": _compute(cost, kernels, inputs, tiles, lanes, cut, own),
-        "memory": traffic / (own.memory_rate * kernels.memory_speed),
+        "memory": traffic / own.memory_rate,
         "memory through few multiprocessors": traffic / (np.minimum(items, lanes) * blocks) / own.block_memory_rate,
     }
     terms = {
@@ -91,8 +95,7 @@ def _streamed_step(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, c
     """Spans at unrelated places along K share their operands only as far as the L2 cache holds all of them."""
     missed = 1 - own.cache_bytes / np.maximum(own.cache_bytes, inputs * np.sqrt(np.minimum(1, cut.tiles / tiles)))
     step_bytes = kernels.a_bytes * kernels.cluster_m + kernels.b_bytes * kernels.cluster_n
-    rate = own.memory_rate * kernels.memory_speed
-    return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / rate)
+    return np.maximum(cost.step * own.streamed, missed * step_bytes * kernels.clusters / own.memory_rate)
 
 
 def _compute(cost: TileCost, kernels: Features, inputs: Any, tiles: Any, lanes: Any, cut: Cut, own: Constants) -> Any:
@@ -121,8 +124,8 @@ class Table(NamedTuple):
     estimate: Estimate
 
 
-def table_of(outline: Outline, shape: Shape, indices: Sequence[int] | None = None) -> Table:
-    """Of all an approach's kernels, or of those with these indices."""
+def table_of(outline: Outline, shape: Shape, indices: Sequence[int] | None = None, memory_speed: int = 0) -> Table:
+    """Of all an approach's kernels, or of those with these indices. Memory has its target's speed by default."""
     spec, kernels = outline.candidates.specs[0], outline.candidates.features
     kernels = kernels if indices is None else kernels.of_kernels(indices)
     down, across = spec.scheduler.estimated_grid(kernels, shape)
@@ -130,5 +133,5 @@ def table_of(outline: Outline, shape: Shape, indices: Sequence[int] | None = Non
     parts, allowed = spec.scheduler.cuts(kernels, tiles, steps, outline.parts_of_k)
     cut = spec.scheduler.cut(tiles, steps, kernels.clusters, parts)
     allowed = allowed & (tiles <= MAX_EXTENT) & (cut.tiles * steps <= MAX_EXTENT)
-    found = estimate(spec, kernels, shape, cut, outline.placement, fitted())
+    found = estimate(spec, kernels, shape, cut, outline.placement, fitted(memory_speed or spec.target.memory_speed))
     return Table(np.where(allowed[..., 0], found.cycles, np.inf), parts[..., 0], cut, found)

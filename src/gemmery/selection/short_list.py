@@ -8,7 +8,7 @@ import numpy as np
 
 from gemmery.kernels.cost import Shape
 from gemmery.selection.approaches import Outline
-from gemmery.selection.estimate import table_of
+from gemmery.selection.estimate import FITTED_MEMORY_SPEED, table_of
 
 LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
@@ -23,14 +23,17 @@ The first stands for every M up to it, and counts only where some tile is that s
 
 @lru_cache(maxsize=4096)
 def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]:
-    """For each approach, the indices of its listed kernels. It adds, one at a time, the kernel that gains most."""
+    """For each approach, the indices of its listed kernels. It adds, one at a time, the kernel that gains most.
+
+    Cards that differ only in their memory share one list.
+    """
     first = outlines[0]
     skipped = int(first.swapped or first.candidates.features.m.min() > SAMPLE_ROWS[0])
     rows, one = SAMPLE_ROWS[skipped:].reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         down, across = (n * one, rows) if outline.swapped else (rows, n * one)
-        table = table_of(outline, Shape(down, across, k * one, one))
+        table = table_of(outline, Shape(down, across, k * one, one), memory_speed=FITTED_MEMORY_SPEED)
         tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))

@@ -229,6 +229,7 @@ class Epilogue:
         steps = zip(self.program.steps, self.program.reached_from(varying), strict=True)
         return {
             "out_size": sum(out.dtype.size for out in stored),
+            "out_askew": any(out.vector * out.dtype.size < WIDEST_ACCESS for out in stored),
             "masked_stores": 0 if self.tma_rows or self.tma_columns else sum(1 / out.vector for out in stored),
             # The length of an op's source stands in for its cost, so that a user's op needs no figure.
             "epilogue_steps": sum(len(OPS[op].cuda) // 16 + 1 for (op, _), reached in steps if reached and op in OPS),
@@ -239,8 +240,9 @@ class Epilogue:
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         own = constants.epilogue
         argument = np.where(kernels.boxed, own.boxed_argument, own.argument)
+        askew = own.askew_byte * kernels.out_askew * kernels.out_size
         return {
-            "masked stores": elements * own.masked_access * kernels.masked_stores,
+            "masked stores": elements * (own.masked_access * kernels.masked_stores + askew),
             "program": elements * own.step * kernels.epilogue_steps,
             "arguments": elements * argument * kernels.full_arguments,
             **self.sink.terms(kernels, elements, constants),

@@ -36,7 +36,7 @@ USUAL_THREADS = 128
 """Of a block whose teams are warps, and of a team that takes a piece of a larger block."""
 HELD = 8
 """A thread of either kernel holds this many runs of adjacent values."""
-TILE_THREADS, PATCH = 256, 8
+TILE_THREADS, PATCH, WARP_ROWS = 256, 8, 16
 SMALL_MATRIX = 1024
 """Up to this many elements, a matrix would leave too much of a tile empty."""
 THREADS_AT_64_REGISTERS = 1024
@@ -57,6 +57,13 @@ class Pass(NamedTuple):
     @property
     def by_number(self) -> bool:
         return self.job.given and not self.job.given_scale
+
+    @property
+    def suits_warps(self) -> bool:
+        """Whether each warp of a tile can work by itself."""
+        job = self.job
+        shares_scales = job.block[1] == 1 or (job.new_scale is not None and job.block[0] > 1)
+        return not shares_scales and not (self.rounds and _transposes(job))
 
     def constants(self) -> Items:
         job = self.job
@@ -150,11 +157,13 @@ def _tiles_launch(passes: Sequence[Pass]) -> Launch:
     pitch = 4 * SCALE_BLOCK + WIDEST_ACCESS
     pass_bytes = 8 * SCALE_BLOCK + SCALE_BLOCK // PATCH * pitch
     turned_bytes = SCALE_BLOCK**2 * _transposes(passes[-1].job)
-    constants = ("PASSES", len(passes)), ("MAXIMA_PITCH", pitch), ("PASS_BYTES", pass_bytes)
-    resident = 2 if passes[0].job.source.dtype is F32 else 3
+    height = WARP_ROWS if len(passes) == 1 and passes[0].suits_warps else SCALE_BLOCK
+    constants = ("PASSES", len(passes)), ("MAXIMA_PITCH", pitch), ("PASS_BYTES", pass_bytes), ("HEIGHT", height)
+    resident = 2 if passes[0].job.source.dtype is F32 else 3 + (len(passes) == 1 and not turned_bytes)
     source = _source_of("tiles", passes, constants, TILE_THREADS, resident)
-    values, shared_bytes = _values(passes, (SCALE_BLOCK, SCALE_BLOCK)), len(passes) * pass_bytes + turned_bytes
-    return Launch(source, source.params.pack(values), values["grid"]["tiles"], TILE_THREADS, shared_bytes)
+    values, shared_bytes = _values(passes, (height, SCALE_BLOCK)), len(passes) * pass_bytes + turned_bytes
+    blocks = ceil_div(values["grid"]["tiles"] * height, SCALE_BLOCK)
+    return Launch(source, source.params.pack(values), blocks, TILE_THREADS, shared_bytes)
 
 
 def _values(passes: Sequence[Pass], piece: tuple[int, int]) -> dict[str, Any]:

@@ -9,15 +9,15 @@
 
 constexpr int SIDE = QUANTIZED_BLOCK, PATCH = 8, PATCHES = SIDE / PATCH;
 using PatchRow = Run<PATCH>;
-// A warp holds 16 whole rows, and need not wait for the others unless their values count.
-constexpr bool BY_WARPS = Quantizing::PASSES == 1 && (Quantizing::First::BY_ROWS ||
-                                                      !(Quantizing::First::FINDS || Quantizing::First::BY_COLUMNS));
+// Where no warp needs another's values, each takes a tile of 16 rows. A block then covers long pieces of them.
+constexpr int HEIGHT = Quantizing::HEIGHT;
+constexpr bool BY_WARPS = HEIGHT < SIDE;
 
 struct Patch {
   const Params& params;
   const Work work;
   const int down = ptx::thread() / PATCHES, across = ptx::thread() % PATCHES;
-  const int top = work.m * SIDE + down * PATCH, left = work.n * SIDE + across * PATCH;
+  const int top = work.m * HEIGHT + down * PATCH % HEIGHT, left = work.n * SIDE + across * PATCH;
   const int height = left < params.problem.n ? params.problem.m - top : 0;  // Rows from here on are outside.
   const u64 source = address_of(params.problem.a, work.batch, top, left);
   PatchRow rows[PATCH];
@@ -80,10 +80,10 @@ template <class Pass, int I> struct TilePass {
 
   // Each pass has its own half of the threads for this, or half of each warp.
   DEVICE void settle() const {
-    if ((BY_WARPS ? lane() / 16 : ptx::thread() / SIDE) != I) return;
+    if ((BY_WARPS ? lane() / HEIGHT : ptx::thread() / SIDE) != I) return;
     const Work& work = patch.work;
-    const int line = BY_WARPS ? ptx::thread() / WARP * 16 + lane() : ptx::thread() % SIDE;
-    const int row = Pass::BY_ROWS ? work.m * SIDE + line : work.m,
+    const int line = BY_WARPS ? ptx::thread() / WARP * HEIGHT + lane() : ptx::thread() % SIDE;
+    const int row = Pass::BY_ROWS ? work.m * HEIGHT + line % HEIGHT : work.m / (SIDE / HEIGHT),
               column = Pass::BY_COLUMNS ? work.n * SIDE + line : work.n;
     const bool is_inside = row < problem.m && column < problem.n;
     float scale = is_inside ? given_scale<Pass, I>(patch.params, work.batch, row, column) : 1;
@@ -164,7 +164,9 @@ template <class Pass, int I> struct TilePass {
 };
 
 KERNEL(Params) {
-  Patch patch = {params, piece_at<Quantizing::First>(params, ptx::block())};
+  const u32 tile = ptx::block() * (SIDE / HEIGHT) + ptx::thread() / (Block::THREADS * HEIGHT / SIDE);
+  if (BY_WARPS && tile >= params.grid.tiles) return;
+  Patch patch = {params, piece_at<Quantizing::First>(params, tile)};
   auto each_pass = [&](auto visit) {
     visit(TilePass<Quantizing::First, 0>{patch});
     if constexpr (Quantizing::PASSES > 1) visit(TilePass<Quantizing::Last, 1>{patch});

@@ -32,8 +32,7 @@ class RaggedRows(Scheduler):
         shape, waves = situation.shape, situation.items / kernels.clusters
         idle = (1 - waves / np.ceil(waves)) * (shape.m.max(axis=-1, keepdims=True) <= FEW_ROWS)
         weights = total(shape.copies * shape.n * shape.k) * kernels.b_size
-        rate = constants.call.memory_rate * kernels.memory_speed
-        return {"idle multiprocessors": constants.ragged.idle * idle * weights / rate}
+        return {"idle multiprocessors": constants.ragged.idle * idle * weights / constants.call.memory_rate}
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:
         problem, as_one = assignment.problem, batch_work(spec, assignment, (1,))

@@ -13,7 +13,8 @@ from gemmery.runtime.cuda.driver import api, check
 _TYPES, _TFLOAT32 = {1: 0, 2: 1, 4: 2, 8: 4}, 11
 """CUtensorMapDataType, by the size of an element."""
 _SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION_256B = 3
+_L2_PROMOTION_128B = 2
+"""256 bytes measured 2 to 11% slower where memory bounds a product, or rows straddle cache lines."""
 _WIDE, _NARROW = ([struct.Struct(f"{count}{code}").pack for count in range(6)] for code in "QI")
 _ONES = _NARROW[5](*[1] * 5)
 _FIRST_VERSION = 12000
@@ -48,7 +49,7 @@ class MapSlot:
             _, dtype, extents, strides, box, swizzle, rounds_to_tf32 = self._description
             element, rank = _TFLOAT32 if rounds_to_tf32 else _TYPES[dtype.size], len(extents)
             sizes = _WIDE[rank](*extents), _WIDE[rank - 1](*strides), _NARROW[rank](*box), _ONES
-            options = 0, _SWIZZLES[swizzle], _L2_PROMOTION_256B, 0
+            options = 0, _SWIZZLES[swizzle], _L2_PROMOTION_128B, 0
             status = encode(self._place, element, rank, _pointer(address), *sizes, *options)
         if status:
             check((api().CUresult(status),), f"to encode {self._description or 'a new address'}")

@@ -35,7 +35,6 @@ def features(spec: StreamingSpec) -> dict[str, float]:
         "stores": spec.accumulator_registers / word / operands.bs / vector,
         "store_span": store.lanes[1] * store.runs[1],
         "store_gaps": store.runs[1] / vector,
-        "store_rows": store.lanes[0],
         "argument_rounds": spec.counts[0] / store.rows_ahead,
     }
     for side, name in enumerate("ab"):
@@ -103,15 +102,14 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> 
     finishing = own.store * kernels.stores + element * kernels.results + own.exchange * kernels.exchanged
     starting = own.tile + own.shuffle * kernels.shuffles
     pieces = np.ceil(columns / kernels.store_span) * (kernels.out_size > 0)
-    sectors = rows * (columns * kernels.out_size * kernels.store_gaps / SECTOR + own.straddling * pieces)
+    pieces = pieces * (own.piece + own.straddling * kernels.out_askew)
+    sectors = rows * kernels.store_gaps * (columns * kernels.out_size / SECTOR + pieces)
+    alone = own.lone_issue * (starting + finishing) + own.lone_sector * sectors * np.maximum(1, 1 / kernels.warps)
+    alone = alone + own.latency * kernels.argument_rounds * (kernels.full_arguments > 0)
     around = {
         "issue": starting * kernels.warps + finishing * storing_warps,
         "stores": sectors * own.sector * (1 + kernels.full_arguments),
-        "latency": (
-            own.lone_issue * (starting + finishing)
-            + own.latency * kernels.argument_rounds * (kernels.full_arguments > 0)
-        )
-        * waits,
+        "latency": alone * waits,
     }
     steps = np.ceil(shape.k / kernels.k)
     whole = {name: steps * terms.get(name, 0) + around.get(name, 0) for name in terms | around}

@@ -23,7 +23,11 @@ class Streaming(Mainloop):
 
     def complements(self, problem: Problem, after_packing: bool) -> bool:
         """M does not count for a single matrix that needs no packing, so that one short list serves every M."""
-        if problem.product.in_tiles or problem.bs[0].coded:
+        if (
+            problem.product.in_tiles
+            or problem.bs[0].coded
+            or (problem.product.is_symmetric and problem.n >= SHORT_LINE)
+        ):
             return False
         thinnest = min(problem.reuse_of_b, problem.n, problem.k)
         is_one_of_many = problem.product.is_group or (problem.matrices > 1 and not problem.product.cuts_rows)

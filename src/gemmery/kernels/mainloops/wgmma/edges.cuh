@@ -15,19 +15,20 @@ struct Edges {
       : count(steps.count), head(steps.k_begin - steps.origin), tail(steps.k_end - steps.origin - (count - 1) * Tile::K) {}
 
   template <class Operand, int PARTS> static DEVICE void keep(u32 tiles, int begin, int end) {
-    constexpr int SIZE = sizeof(typename Operand::Element), RUN = 16 / SIZE, RUNS = Tile::K / RUN;
+    constexpr int SIZE = sizeof(typename Operand::Element), ACROSS = Operand::PITCH / 16;
     const u32 own = ptx::thread() % THREADS, tile = tiles + Operand::OFFSET;
     if constexpr (Operand::K_MAJOR) {
 #pragma unroll 1
-      for (u32 run = own; run < PARTS * Operand::EXTENT * RUNS; run += THREADS) {
-        const int k = run % RUNS * RUN;
-        const u32 at = tile + tile_offset<Operand>(run / RUNS, k);
-        if (k + RUN <= begin || k >= end) {
-          ptx::store_shared(at, Vector<u32, 4>{});
-        } else if (k < begin || k + RUN > end) {
-#pragma unroll 1
-          for (int i = 0; i < RUN; ++i)
-            if (k + i < begin || k + i >= end) ptx::store_shared(at + i * SIZE, typename Operand::Element{});
+      for (int k = own % ACROSS * 16 / SIZE; k < Tile::K; k += Operand::LINE) {
+        if (k >= begin && k + 16 / SIZE <= end) continue;
+        auto from = [&](int edge, int word) { return u32(~0ull << 8 * min_of(max_of((edge - k) * SIZE - 4 * word, 0), 4)); };
+#pragma unroll 4
+        for (u32 line = own / ACROSS; line < PARTS * Operand::EXTENT; line += THREADS / ACROSS) {
+          const u32 at = tile + tile_offset<Operand>(line, k);
+          auto words = ptx::load_shared<Vector<u32, 4>>(at);
+#pragma unroll
+          for (int word = 0; word < 4; ++word) words[word] &= from(begin, word) & ~from(end, word);
+          ptx::store_shared(at, words);
         }
       }
     } else {
