@@ -232,7 +232,7 @@ def test_unusual_constants_and_names(backend):
         (None, (1,), gm.ConfigError, "there is none"),
         (operator.add, np.ones(4), gm.ConfigError, r"args=\(bias,\)"),
         (operator.add, (np.ones(3),), gm.ShapeError, r"args has shape \(3,\), which does not broadcast to \(4, 4\)"),
-        (operator.add, (np.ones(4, complex),), gm.DTypeError, "complex128"),
+        (operator.add, (np.ones(4, np.uint16),), gm.DTypeError, "uint16"),
     ],
 )
 def test_refusals_say_what_to_write(epilogue, args, error, message):

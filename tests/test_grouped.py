@@ -152,7 +152,7 @@ def test_bad_groups_are_refused_before_anything_is_written(backend):
         (gm.ShapeError, "a has 2 entries, but b has 1", [square], out),
         (gm.ShapeError, "out has 1", [square, square], out[:1]),
         (gm.ShapeError, "problem 1: .*K is 8 in a but 7", [square, square[:7]], out),
-        (gm.DTypeError, "problem 1: a is float32 and b is float64", [square, wide(square)], out),
+        (gm.DTypeError, "problem 1: .*a group shares its types", [square, wide(square)], out),
         (gm.DTypeError, "must be a list", square, out),
         (gm.ShapeError, "outputs overlap", [square, square], [out[0], out[0]]),
     ]:

@@ -251,7 +251,7 @@ def test_small_bare_products_on_the_host_keep_every_rule():
     gram = gm.matmul(x, x.T)
     assert np.array_equal(gram, gram.T)
     assert gm.matmul(np.asfortranarray(huge), np.asfortranarray(huge)).flags.c_contiguous
-    for b, error in ((huge[:2], gm.ShapeError), (np.float64(huge), gm.DTypeError)):
+    for b, error in ((huge[:2], gm.ShapeError), (np.ones((3, 3), np.int8), gm.DTypeError)):
         for call in (lambda b=b: gm.matmul(huge, b), lambda b=b: gm.grouped_matmul([huge] * 2, [huge, b])):
             with pytest.raises(error):
                 call()

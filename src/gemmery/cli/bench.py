@@ -58,7 +58,8 @@ def bench(
     if MODELS in names and not find_spec("transformers"):
         raise ConfigError(f"the {MODELS} suite needs transformers: pip install transformers")
     names = names or [*SUITES, RANDOM, *NEED_PEERS * has_peers]
-    known = SUITES | {RANDOM: random_suite(seed)} | {name: [] for name in (LAYERS, QUANTIZE, *WIDE)}
+    known: dict[str, list[Workload]] = {name: [] for name in (LAYERS, QUANTIZE, *WIDE)}
+    known |= SUITES | {RANDOM: random_suite(seed)}
     host_costs, programs = {}, {}
     if HOST in names:
         from gemmery.cli.benchmark import host, interfaces

@@ -102,7 +102,7 @@ def dtype_of(given: Any, role: str, allowed: tuple[DType, ...] = ARRAY_TYPES, al
 
 def complex_type(dtype: DType) -> DType:
     """The narrowest one that holds it."""
-    return C128 if (dtype.part or dtype) is F64 else C64
+    return C128 if (dtype.part or dtype) in (F64, I32) else C64
 
 
 def promoted_type(a: DType, b: DType) -> DType:

@@ -24,6 +24,8 @@ GAIN = 0.85
 """Emulation must be estimated at no more than this share of the native time, since its products run hotter."""
 MIN_SIDE = 32
 """With a smaller M or N, the guard's pass over the other operand takes as long as the native product."""
+HOST_CYCLES = 8000
+"""What a launch costs the host. Outside a graph, the GPU waits for that."""
 STRONG_F64 = (70, 80, 90, 100)
 WEAK_F64_RATE = 2
 """The multiply-adds in a cycle of one multiprocessor of any other architecture. The cost model has Hopper's rate."""
@@ -79,7 +81,8 @@ def choose_induced(problem: Problem, config: Config, target: Target, choose: Cho
     if problem.precision == EMULATED and min(problem.m, problem.n) >= MIN_SIDE and can_emulate(problem, target):
         plain = native(unasked)
         own, limit = emulated(unasked, plain), max(recipes.MAX_WORKSPACE, plain.launches.workspace_bytes)
-        pays = own.cycles <= GAIN * _native_cycles(problem, plain, target) and own.launches.workspace_bytes <= limit
+        cycles = max(own.cycles, HOST_CYCLES * len(own.launches.in_order))
+        pays = cycles <= GAIN * _native_cycles(problem, plain, target) and own.launches.workspace_bytes <= limit
         if config == unasked:
             found = own if pays else plain
         elif pays and not config.accumulator and any(each.uses_tensor_cores for each in mainloops_for(problem, config)):

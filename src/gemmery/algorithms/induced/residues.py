@@ -103,11 +103,8 @@ class Residues:
         """By Cauchy and Schwarz, no sum then reaches half the moduli's product. Rounding adds to a row's norm."""
         rounding = math.sqrt(self.parts) / 2
         norm = math.sqrt(moduli.product_of(self.element) / 2) * (1 - 2**-7) - rounding * math.sqrt(self.problem.k)
-        own = Scaling(
-            5 * rounding / error_factor(self.problem.element, self.problem.k),
-            400 if self.problem.compute is F64 else 48,
-            norm=norm,
-        )
+        floor = 5 * rounding / min(1, error_factor(self.element, self.problem.k))
+        own = Scaling(floor, 400 if self.problem.compute is F64 else 48, norm=norm)
         return own, own
 
     def _planes(self, source: View, rows: int, k: int) -> View:
