@@ -4,6 +4,7 @@
 #include <C>
 
 #include "mainloops/descriptor.cuh"
+#include "mainloops/wgmma/edges.cuh"
 #include "mainloops/wgmma/scales.cuh"
 
 struct Accumulators {
@@ -71,13 +72,14 @@ struct Mainloop {
 
   // Keeps one step in flight: a stage is released once the next one has been issued. Registers that hold A
   // allow none, and the other warpgroup fills the gap.
-  template <class Issued> DEVICE void sum_directly(int count, Accumulators& accumulators, Issued issued) {
+  template <class Issued> DEVICE void sum_directly(const Edges& edges, int count, Accumulators& accumulators, Issued issued) {
     Ring previous;
     Fragments a;
     int step = 0;
 #pragma unroll 1
     do {
       ring.wait_full();
+      edges.trim(ring, step);
       load(a);
       ptx::wgmma_fence();
 #pragma unroll
@@ -100,29 +102,35 @@ struct Mainloop {
   // While this warpgroup promotes, the other one has the tensor cores.
   //
   // A branch between a wgmma's end and its promotion measured 12% slower. So unless it is EXTREME, this stops at the
-  // first step with extreme scales, and returns how many steps are left. Their stages are still there.
-  template <bool EXTREME, class Total> DEVICE int sum_promoted(int count, Total& total) {
+  // first step with extreme scales, and returns that step. Its stage is still there.
+  template <bool EXTREME, class Total> DEVICE int sum_promoted(const Edges& edges, int first, Total& total) {
+    constexpr bool HOLDS_COLUMNS = Pipeline::HOLDS_COLUMNS && !EXTREME;
 #pragma unroll 1
-    for (int step = 0; step < count; ++step, ring.advance()) {
+    for (int step = first; step < edges.count; ++step, ring.advance()) {
       Scales<Total> scales;
       Fragments a;
+      const RingScales source(ring);
       ring.wait_full();
+      if (!EXTREME || step > first) edges.trim(ring, step);
       load(a);
+      const bool extreme = BOTH_SCALED && source.are_extreme();
+      source.read_rows(scales, warp_row);
+      if constexpr (HOLDS_COLUMNS) source.read_columns(scales);
 #pragma unroll
       for (int block = 0; block < Accumulators::BLOCKS; ++block) {
         Accumulators::Block accumulators;
         ptx::wgmma_fence();
         multiply(accumulators, a, block, false);
         ptx::wgmma_commit();
-        if (block == 0) scales = RingScales::read<Total>(ring, warp_row + lane() / 4);
-        if (BOTH_SCALED && !EXTREME && block == 0 && RingScales::are_extreme(ring, group_row)) {
+        if (BOTH_SCALED && !EXTREME && block == 0 && extreme) {
           ptx::wgmma_wait<0>();
           pin(accumulators);
-          return count - step;
+          return step;
         }
         ptx::wgmma_wait<0>();
         pin(accumulators);
         if (block == Accumulators::BLOCKS - 1) ring.release();
+        if constexpr (!HOLDS_COLUMNS) source.read_columns(scales);
         scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int own = 0; own < Accumulators::VALUES; ++own) {
@@ -134,7 +142,7 @@ struct Mainloop {
         });
       }
     }
-    return 0;
+    return edges.count;
   }
 
   DEVICE void pass_over(int stages) {
@@ -150,16 +158,17 @@ struct Mainloop {
   template <class Issued>
   DEVICE void sum(const Params& params, const Work& work, Accumulators& accumulators, Issued issued) {
     const Steps steps(work);
+    const Edges edges(steps);
     if constexpr (!Operands::PROMOTED) {
-      sum_directly(steps.count, accumulators, issued);
+      sum_directly(edges, steps.count, accumulators, issued);
     } else {
       // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
       const int direct =
           Operands::BLOCK_SCALED ? 0 : max_of(min_of((params.promote_from - work.k_begin) / Tile::K, steps.count), 1);
       if constexpr (Operands::BLOCK_SCALED) accumulators = {};
-      else sum_directly(direct, accumulators, [] {});
-      const int left = sum_promoted<false>(steps.count - direct, accumulators);
-      if constexpr (BOTH_SCALED) sum_promoted<true>(left, accumulators);
+      else sum_directly(edges, direct, accumulators, [] {});
+      const int stopped = sum_promoted<false>(edges, direct, accumulators);
+      if constexpr (BOTH_SCALED) sum_promoted<true>(edges, stopped, accumulators);
       issued();
     }
   }
