@@ -163,7 +163,7 @@ def _run_on_gpu(function, args, keywords):
         owner = _owner(array)
         if id(owner) not in mirrors:
             host, lead = owner.ravel("K").view(np.uint8), owner.ctypes.data % 256
-            memory = torch.empty(lead + host.size + 8 - (lead + host.size) % 8, dtype=torch.uint8, device="cuda")
+            memory = torch.empty(lead + host.size + 16 - (lead + host.size) % 16, dtype=torch.uint8, device="cuda")
             memory[lead : lead + host.size] = torch.from_numpy(host)
             mirrors[id(owner)] = host, lead, memory
         _, lead, memory = mirrors[id(owner)]

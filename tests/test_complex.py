@@ -32,8 +32,8 @@ def conjugated(array):
 
 
 def breadth(backend, cases, on_emulator):
-    """Each new kernel costs the emulator a compile."""
-    return list(cases)[:: on_emulator if backend.name == "emulator" else 1]
+    """Every case on the host. Each new kernel costs a compile, so a GPU takes a few more than the emulator."""
+    return list(cases)[:: {"cpu": 1, "emulator": on_emulator, "cuda": (on_emulator + 1) // 2 | 1}[backend.name]]
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -3,13 +3,14 @@
 from gemmery.algorithms.steps import Steps
 from gemmery.kernels.mainloops.base import Mainloop
 from gemmery.problem.dtypes import FP8
-from gemmery.problem.problem import PROMOTED, SMALL_FIRST, Problem
+from gemmery.problem.problem import MODULAR, PROMOTED, SMALL_FIRST, Problem
 
 
 def direct(problem: Problem, mainloop: Mainloop) -> Steps | str:
     if isinstance(elements := mainloop.elements(_widened(problem)), str):
         return elements
-    precision = problem.precision
+    if (precision := problem.precision) in (MODULAR, PROMOTED, SMALL_FIRST) and not mainloop.uses_tensor_cores:
+        return "the error bound of an emulated product is proven for tensor cores, whose sums are promoted"
     promoted = (elements[0] in FP8 and precision != "fast_accumulate") or precision in (PROMOTED, SMALL_FIRST)
     tf32 = precision == "tf32" and mainloop.uses_tensor_cores
     return Steps(problem, elements, promoted, tf32, small_sixths=4 * (precision == SMALL_FIRST))

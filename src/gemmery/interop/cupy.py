@@ -68,7 +68,7 @@ class CuPyArrays:
         return cupy.lib.stride_tricks.as_strided(flat, shape, [stride * flat.strides[0] for stride in strides])
 
     def assign(self, out: Any, values: Any) -> None:
-        bits = f"u{out.itemsize}"  # CuPy has no kernel that copies fp8.
+        bits = out.dtype if out.dtype.kind == "c" else f"u{out.itemsize}"  # CuPy has no kernel that copies fp8.
         with out.device:
             out.view(bits)[...] = values.view(bits)
 

@@ -20,7 +20,7 @@ from gemmery.runtime.frameworks import BARE_PRODUCTS, REGISTERED, Direct
 from gemmery.runtime.hosts import NUMPY, host_backend
 
 _PLAIN = (np.ndarray, np.memmap, np.matrix)
-_BLAS_TYPES = (np.dtype(np.float64), np.dtype(np.float32))
+_BLAS_TYPES = tuple(map(np.dtype, (np.float64, np.float32, np.complex128, np.complex64)))
 _BARE_GROUP = Signature(GROUPED, (OperandSignature(), OperandSignature()))
 _quiet = np.errstate(all="ignore")
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
-from gemmery.expr.reductions import Reduction
+from gemmery.expr.reductions import Reduction, reductions_of
 from gemmery.problem import coded_operands, dtypes, reduced
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, dtype_of
@@ -24,7 +24,6 @@ from gemmery.problem.products.grouped import Apart
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.quantization import quantization_of
 from gemmery.problem.routines import Routine
-from gemmery.problem.shapes import output_reductions
 from gemmery.problem.signature import GROUPED, QUANTIZE, ROUTINE, Places, Signature, places_of
 from gemmery.problem.view import View
 
@@ -135,7 +134,8 @@ def default_types(signature: Signature, inputs: Sequence[DType], may_be_complex:
         from gemmery.problem.complex_values import complex_results
 
         are_complex = complex_results(signature, inputs)
-    pairs = zip(output_reductions(signature), are_complex, strict=True)
+    reductions = [None] * len(are_complex) if signature.epilogue is None else reductions_of(signature.epilogue)
+    pairs = zip(reductions, are_complex, strict=True)
     return [reduced.default_type(product, reduction, is_complex) for reduction, is_complex in pairs]
 
 

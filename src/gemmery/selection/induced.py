@@ -13,7 +13,6 @@ from gemmery.algorithms.induced.recipe import Recipe
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
-from gemmery.kernels.mainloops.registry import mainloops_for
 from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import F64
 from gemmery.problem.problem import EMULATED, Problem
@@ -85,7 +84,7 @@ def choose_induced(problem: Problem, config: Config, target: Target, choose: Cho
         pays = cycles <= GAIN * _native_cycles(problem, plain, target) and own.launches.workspace_bytes <= limit
         if config == unasked:
             found = own if pays else plain
-        elif pays and not config.accumulator and any(each.uses_tensor_cores for each in mainloops_for(problem, config)):
+        elif pays and not config.accumulator:
             with suppress(ConfigError):
                 found = emulated(config, plain)
     found = found or native(config)

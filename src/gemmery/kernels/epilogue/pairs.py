@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 def are_pairs(outs: Sequence[View]) -> bool:
     """Whether they are the parts of complex arrays."""
-    return len(outs) % 2 == 0 and all(x.buffer == y.buffer for x, y in zip(outs[::2], outs[1::2], strict=True))
+    return list(outs[1::2]) == [real._replace(offset=real.offset + real.dtype.size) for real in outs[::2]]
 
 
 class Pairs(Sink):
