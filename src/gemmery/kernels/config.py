@@ -23,7 +23,7 @@ class Config:
     """What is given is obeyed, the rest is chosen, and an impossible one is refused with the reason."""
 
     mainloop: str | None = None
-    """"wgmma", "mma", "simt", or "mixed" for 4-bit and 8-bit weights."""
+    """"wgmma", "mma", "simt", "mixed" for 4-bit and 8-bit weights, or "streaming" for thin and tiny products."""
     tile: Triple | None = None
     """One block's (M, N, K), in the caller's orientation."""
     warps: Triple | None = None

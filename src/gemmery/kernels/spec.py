@@ -163,8 +163,7 @@ class KernelSpec(Parts, ABC):
         return 1
 
     def spreading_bytes(self, blocks: int) -> int:
-        """Blocks that start early crowd onto the first multiprocessors with room. With this much shared memory, each
-        multiprocessor takes only so many."""
+        """The shared memory that limits a multiprocessor to so many. Early blocks would crowd onto the first ones."""
         return self.target.bytes_that_admit(blocks)
 
     @property

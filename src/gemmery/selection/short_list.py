@@ -19,6 +19,8 @@ SAMPLE_WEIGHTS = np.where(SAMPLE_ROWS == 8, 12.0, np.where(np.isin(SAMPLE_ROWS, 
 
 The first stands for every M up to it, and counts only where some tile is that short.
 """
+TALL_ROWS, TALL_ELEMENTS = 2 ** np.arange(15, 23), 1 << 25
+"""Where N and K are so small that A and the result stay within so many elements, these M count too."""
 
 
 @lru_cache(maxsize=4096)
@@ -29,7 +31,8 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
     """
     first = outlines[0]
     skipped = int(first.swapped or first.candidates.features.m.min() > SAMPLE_ROWS[0])
-    rows, one = SAMPLE_ROWS[skipped:].reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
+    tall = TALL_ROWS[TALL_ROWS * (n + k) <= TALL_ELEMENTS]
+    rows, one = np.append(SAMPLE_ROWS[skipped:], tall).reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         down, across = (n * one, rows) if outline.swapped else (rows, n * one)
@@ -37,7 +40,7 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
         tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))
-    picked, weights = list[int](), SAMPLE_WEIGHTS[skipped:]
+    picked, weights = list[int](), np.append(SAMPLE_WEIGHTS[skipped:], [2.0] * len(tall))
     for _ in range(3 * LENGTH):  # Later rounds reconsider the earlier picks in turn.
         picked = picked[1 - LENGTH :]
         picked.append(int((np.minimum(losses, losses[picked].min(axis=0, initial=np.inf)) @ weights).argmin()))

@@ -36,7 +36,8 @@ DEVICE void store_from_lanes(const Params& params, Work work, u32 top, bool hold
     ArgumentRuns<RUN> arguments[AHEAD][RUNS];  // No load can pass a store, so several rows' come first.
 #pragma unroll
     for (int i = 0; i < AHEAD * RUNS; ++i)
-      window.load_arguments(arguments[i / RUNS][i % RUNS], Rows::row(first + i / RUNS), along(i % RUNS), &above[i % RUNS]);
+      window.load_arguments(arguments[i / RUNS][i % RUNS], Rows::row(first + i / RUNS), along(i % RUNS),
+                            &above[i % RUNS]);
 #pragma unroll
     for (int r = first; r < first + AHEAD; ++r) {
 #pragma unroll

@@ -12,6 +12,7 @@ struct Stateless {
   DEVICE void end_piece(const Window&, int row, int end) {}
   // A warp has offered all of the rows that its threads hold at `row`.
   DEVICE void end_rows(const Window&, int row) {}
-  // The team has offered all its runs, from LANES lanes of each of WARPS warps. If those are several, shared memory is free.
+  // The team has offered all its runs, from LANES lanes of each of WARPS warps. If those are several, shared memory is
+  // free.
   template <u32 LANES, u32 WARPS> DEVICE void end_tile(const Window&) {}
 };

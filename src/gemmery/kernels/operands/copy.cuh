@@ -92,9 +92,16 @@ template <class Operand, int COPIERS> struct Copier {
       if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
       return (Operand::GATHERED ? line + pick(i) * pick_stride : line) + along(i) * inner_stride;
     };
+    auto offset = [](u32 first_row, u32 x, u32 y) {
+      return tile_offset<Operand>(first_row + (INNER_IS_K ? y : x), INNER_IS_K ? x : y);
+    };
+    // Padded lines are whole, so a thread's places differ by constants. The compiler would keep each in a register.
+    constexpr bool PADDED = Operand::PITCH > Operand::LINE * sizeof(Element);
+    u32 own = tile + offset(part * Operand::EXTENT, inner, outer);
+    if constexpr (PADDED) ptx::pin(own);
     auto target = [&](int i, int element) {
-      const u32 x = inner + along(i) + element, y = outer + down(i);
-      return tile + tile_offset<Operand>(part * Operand::EXTENT + (INNER_IS_K ? y : x), INNER_IS_K ? x : y);
+      if constexpr (PADDED) return own + offset(0, along(i) + element, down(i));
+      else return tile + offset(part * Operand::EXTENT, inner + along(i) + element, outer + down(i));
     };
 
     if constexpr (Operand::ASYNC) {

@@ -21,7 +21,9 @@ struct Accumulators {
 };
 
 // A lane's first row in the tile, of A or of B.
-template <class Operand> DEVICE u32 first_row() { return lane() / Operand::LANE_STRIDE % Operand::LANES * Operand::RUN; }
+template <class Operand> DEVICE u32 first_row() {
+  return lane() / Operand::LANE_STRIDE % Operand::LANES * Operand::RUN;
+}
 DEVICE u32 k_lane() { return lane() / Pipeline::K_LANE_STRIDE % K_LANES_OF_WARP; }
 DEVICE u32 k_warp() { return ptx::thread() / WARP % WARPS_K; }
 

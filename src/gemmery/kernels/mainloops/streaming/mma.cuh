@@ -40,7 +40,8 @@ struct Sums {
         Vector<Pipeline::Word, HALVES * WORDS> of_a;
         Vector<Pipeline::Word, WORDS> of_b;
 #pragma unroll
-        for (int w = 0; w < HALVES * WORDS; ++w) of_a[w] = word_of(a, m * HALVES + w % HALVES, j + w / HALVES * PER_WORD);
+        for (int w = 0; w < HALVES * WORDS; ++w)
+          of_a[w] = word_of(a, m * HALVES + w % HALVES, j + w / HALVES * PER_WORD);
 #pragma unroll
         for (int w = 0; w < WORDS; ++w) of_b[w] = word_of(b, n, j + w * PER_WORD);
         ptx::mma(tiles[m][n], of_a, of_b);

@@ -16,7 +16,9 @@ template <class Operand> struct Patch {
 
   // Of the lane's ith row and its jth K, from its first.
   static constexpr int row(int i) { return i / Operand::RUN * Operand::RUN * Operand::LANES + i % Operand::RUN; }
-  static constexpr int k(int j) { return j / Pipeline::K_RUN * Pipeline::K_RUN * Pipeline::K_LANES + j % Pipeline::K_RUN; }
+  static constexpr int k(int j) {
+    return j / Pipeline::K_RUN * Pipeline::K_RUN * Pipeline::K_LANES + j % Pipeline::K_RUN;
+  }
 
   // Elements past `rows` or `depth` are zeros.
   DEVICE void load(const Matrix& matrix, u64 address, int rows, int depth, const typename Operand::Number* numbers) {

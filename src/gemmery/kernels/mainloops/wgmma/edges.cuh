@@ -12,7 +12,9 @@ struct Edges {
   int count, head, tail;  // The first step begins at `head`, and the last ends at `tail`.
 
   DEVICE Edges(const Steps& steps)
-      : count(steps.count), head(steps.k_begin - steps.origin), tail(steps.k_end - steps.origin - (count - 1) * Tile::K) {}
+      : count(steps.count),
+        head(steps.k_begin - steps.origin),
+        tail(steps.k_end - steps.origin - (count - 1) * Tile::K) {}
 
   template <class Operand, int PARTS> static DEVICE void keep(u32 tiles, int begin, int end) {
     constexpr int SIZE = sizeof(typename Operand::Element), ACROSS = Operand::PITCH / 16;
@@ -21,7 +23,9 @@ struct Edges {
 #pragma unroll 1
       for (int k = own % ACROSS * 16 / SIZE; k < Tile::K; k += Operand::LINE) {
         if (k >= begin && k + 16 / SIZE <= end) continue;
-        auto from = [&](int edge, int word) { return u32(~0ull << 8 * min_of(max_of((edge - k) * SIZE - 4 * word, 0), 4)); };
+        auto from = [&](int edge, int word) {
+          return u32(~0ull << 8 * min_of(max_of((edge - k) * SIZE - 4 * word, 0), 4));
+        };
 #pragma unroll 4
         for (u32 line = own / ACROSS; line < PARTS * Operand::EXTENT; line += THREADS / ACROSS) {
           const u32 at = tile + tile_offset<Operand>(line, k);

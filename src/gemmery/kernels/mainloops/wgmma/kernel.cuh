@@ -9,8 +9,8 @@
 #include "mainloops/wgmma/load.cuh"
 #include "mainloops/wgmma/math.cuh"
 
-// Blocks that skip rows drift apart along K. They still share their operands only if the L2 cache holds all of a wave's.
-// So rows outside a whole matrix are multiplied too, and those outside a group unless K is this short.
+// Blocks that skip rows drift apart along K. They still share their operands only if the L2 cache holds all of a
+// wave's. So rows outside a whole matrix are multiplied too, and those outside a group unless K is this short.
 constexpr int SHORT_K = 4096 / sizeof(B::Element);
 
 DEVICE void multiply_tiles(const Params& params, u32 math_warp) {

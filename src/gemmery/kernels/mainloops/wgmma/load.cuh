@@ -61,7 +61,8 @@ DEVICE void load_tiles(const Params& params, u32 load_warp) {
     const auto b = fetcher_of_b(params, work);
 #pragma unroll 1
     for (int step = 0; step < stages_for(steps); ++step, ring.advance()) {
-      const int k = Pipeline::TRIMS_STEPS ? steps.origin + step * Tile::K : steps.begin(step), k_count = steps.length(step);
+      const int k = Pipeline::TRIMS_STEPS ? steps.origin + step * Tile::K : steps.begin(step),
+                k_count = steps.length(step);
       ring.wait_empty();
       if (Operands::BLOCK_SCALED && load_warp >= 2 && step % Pipeline::SCALE_STEPS == 0)
         copy_scales(ring, work, steps, step, load_warp - 2);

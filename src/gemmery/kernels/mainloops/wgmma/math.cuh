@@ -72,7 +72,8 @@ struct Mainloop {
 
   // Keeps one step in flight: a stage is released once the next one has been issued. Registers that hold A
   // allow none, and the other warpgroup fills the gap.
-  template <class Issued> DEVICE void sum_directly(const Edges& edges, int count, Accumulators& accumulators, Issued issued) {
+  template <class Issued>
+  DEVICE void sum_directly(const Edges& edges, int count, Accumulators& accumulators, Issued issued) {
     Ring previous;
     Fragments a;
     int step = 0;

@@ -19,8 +19,8 @@ struct RingScales {
     slot = ptx::shared_base() + Pipeline::SCALES_OFFSET + wrapped * Pipeline::SCALE_BYTES;
   }
 
-  // The place of a row's scale (0) or a span's (1), from the first. Each bit of `i` moves it by itself, and what one math
-  // thread reads lies together.
+  // The place of a row's scale (0) or a span's (1), from the first. Each bit of `i` moves it by itself, and what one
+  // math thread reads lies together.
   template <int SIDE> static constexpr u32 place(u32 i) {
     if constexpr (SIDE == 0) return 4 * (i / 16 * 16 + i % 8 * 2 + i / 8 % 2);
     else return 4 * (RUN < 4 ? i : i / 16 * 16 + i % 8 / 2 * 4 + i / 8 % 2 * 2 + i % 2);
@@ -60,13 +60,15 @@ struct RingScales {
 // One load thread's share of some steps' scales of A (0) or of a B (1). A lone warp issues slowly, so each copy has a
 // constant place and a running address.
 template <class Operand, int SIDE> struct ScaleShare {
-  static constexpr int STEPS = Pipeline::SCALE_STEPS, ACROSS = 2 * WARP / STEPS, GRAIN = max_of(Operand::SCALE_GRAIN, 1);
+  static constexpr int STEPS = Pipeline::SCALE_STEPS, ACROSS = 2 * WARP / STEPS,
+                       GRAIN = max_of(Operand::SCALE_GRAIN, 1);
   static constexpr int COUNT = SIDE ? RingScales::OF_B : Tile::M, SPAN = SIDE ? Pipeline::SCALE_SPAN : 1;
   const Matrix& scales;
   u32 ahead, own, first_place;
 
   // Neighbouring lanes take neighbours in memory.
-  DEVICE ScaleShare(const Ring& ring, const Work& work, int p) : scales(work.problem->arrays[Epilogue::ARRAYS + SIDE + p]) {
+  DEVICE ScaleShare(const Ring& ring, const Work& work, int p)
+      : scales(work.problem->arrays[Epilogue::ARRAYS + SIDE + p]) {
     const bool along_k = scales.row_stride != sizeof(typename Operand::Scale);
     const u32 copier = ptx::thread() % (2 * WARP);
     ahead = along_k ? copier % STEPS : copier / ACROSS, own = along_k ? copier / STEPS : copier % ACROSS;
@@ -85,7 +87,8 @@ template <class Operand, int SIDE> struct ScaleShare {
     const int first = (SIDE ? work.n : work.m) + own * SPAN, left = (SIDE ? work.problem->n : work.m_end) - first;
     u64 from = address_of(scales, work.batch, GRAIN == 1 ? first : 0, u32(k) / Operands::SCALE_BLOCK);
     each(steps_left, [&](u32 to, int down) {
-      copy_scale<typename Operand::Scale>(to, GRAIN == 1 ? from : from + u32(first + down) / GRAIN * scales.row_stride, down < left);
+      copy_scale<typename Operand::Scale>(to, GRAIN == 1 ? from : from + u32(first + down) / GRAIN * scales.row_stride,
+                                          down < left);
       if constexpr (GRAIN == 1) from += ACROSS * scales.row_stride;
     });
   }
