@@ -85,7 +85,7 @@ def _result(workload: Workload, arguments: Arguments, error: float, microseconds
     job, device = on_gpu(call)
     choice = select(job, call.config, device.target, device.name)[0]
     operands, out = choice.spec.operands, choice.spec.epilogue.outs[0]
-    right = error <= (TF32_TOLERANCE if operands.tf32 else TOLERANCES[out.dtype.size])
+    right = error <= (TF32_TOLERANCE if job.signature.precision == "tf32" else TOLERANCES[out.dtype.size])
     peak = "tf32" if operands.tf32 else {1: "fp8", 2: "bf16", 4: "f32", 8: "f64"}[operands.a.element.size]
     rates = workload.flops / microseconds / 1e6, _bytes(workload) / microseconds / 1e3
     return Result(workload.name, config_summary(choice.config), error, right, microseconds, *rates, peak)

@@ -59,15 +59,24 @@ template <class Combine> DEVICE float across_block(float value, Combine combine)
 }
 
 // A whole warp calls it. `line` is a row of the target's values, and `block` counts along that row.
-DEVICE void quantize_run(const Run& run, const Strided& values, const Strided& scales, i64 line, i64 block, bool stores) {
+DEVICE void quantize_run(Run run, const Strided& values, const Strided& scales, i64 line, i64 block, bool stores) {
   float largest = 0;
 #pragma unroll
-  for (float value : run.at) largest = fmaxf(largest, counted<e4m3>(value));
+  for (float value : run.at) largest = fmaxf(largest, fabsf(value));
+  if (largest > MAX_FINITE<float>) {
+    largest = 0;
+#pragma unroll
+    for (float value : run.at) largest = fmaxf(largest, counted<e4m3>(value));
+  }
   const float scale = scale_for(need_of<e4m3>(across_block(largest, [](float a, float b) { return fmaxf(a, b); })));
   // A power of two brings any scale into the range of `quick`, which turns infinity into NaN, as e4m3 must.
   const float shift = scale < 0x1p-64f ? 0x1p64f : scale > 0x1p64f ? 0x1p-64f : 1;
   const Quantizer quantizer = Quantizer::of(scale * shift);
-  const auto codes = round_run<e4m3, RUN>([&](int i) { return quantizer.quick(run[i] * shift); });
+  if (ptx::ballot(shift != 1)) {
+#pragma unroll
+    for (float& value : run.at) value *= shift;
+  }
+  const auto codes = round_run<e4m3, RUN>([&](int i) { return quantizer.quick(run[i]); });
   if (!stores) return;
   ptx::store_global(values.address + line * values.down + block * SIDE + ptx::thread() % RUNS * RUN, codes);
   if (ptx::thread() % RUNS == 0) ptx::store_global(scales.address + block * scales.down + line * 4, scale);

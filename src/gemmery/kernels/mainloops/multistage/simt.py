@@ -8,7 +8,7 @@ from typing import Any
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features
 from gemmery.kernels.layouts import register_type
-from gemmery.kernels.mainloops.base import legal
+from gemmery.kernels.mainloops.base import SHORT_LINE, legal
 from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
 from gemmery.kernels.mainloops.warp_instructions import SIMT_LANES, simt_instruction
 from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
@@ -38,8 +38,9 @@ class SimtSpec(MultistageSpec):
         )
 
     def thread_copy(self, side: int) -> ThreadCopy:
-        """Whole lines of the source measured faster, although their words then meet in banks."""
-        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch, scatter=16)
+        """In large tiles, whole lines of the source measured faster, although their words then meet in banks."""
+        scatter = 16 if min(self.tile[:2]) >= SHORT_LINE else 8
+        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch, scatter=scatter)
 
     def math_cost(self, kernels: Features, constants: Constants) -> tuple[Any, Any]:
         return kernels.math / constants.simt.rate, constants.simt.shared * kernels.fragment_bytes

@@ -214,12 +214,13 @@ class MultistageSpec(KernelSpec):
     def tile_cost(self, kernels: Features, situation: Situation, constants: Constants) -> TileCost:
         """The multiprocessor's time for one block, where the blocks that share it hide each other's waits."""
         own, shape = constants.multistage, situation.shape
-        sharing = np.minimum(kernels.resident, np.ceil(situation.items * kernels.resident / kernels.clusters))
+        each = np.ceil(situation.items * kernels.resident / kernels.clusters)
+        sharing = each / np.ceil(each / kernels.resident)  # On average, since the last round may be short.
         issue, reads = self.math_cost(kernels, constants)
         issue, stage = issue + own.access * kernels.copies, kernels.a_bytes + kernels.b_bytes
         terms = {
             "issue": issue,
-            "too few warps": issue * own.warps_that_saturate / (kernels.warps * sharing),
+            "too few warps": issue * getattr(constants, self.name).warps_that_saturate / (kernels.warps * sharing),
             "shared memory": (reads + stage) / BANK_ROW,
             "loads": stage / own.feed_rate,
             "latency": own.latency / (kernels.stages - 1) / sharing,

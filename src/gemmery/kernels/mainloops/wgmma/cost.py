@@ -20,7 +20,8 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants, epi
     blocks = np.minimum(situation.items, kernels.clusters) * kernels.cluster_m * kernels.cluster_n
     reads = kernels.instructions * (16 + kernels.width / 4)
     terms = _math_terms(kernels, reads, own) | _load_terms(kernels, situation, blocks, constants.loads)
-    step = own.power * reads * blocks + soft_max(own.step_overlap, *terms.values())
+    step = own.power * reads * blocks + own.scaled_row * kernels.block_scaled * kernels.m
+    step = step + soft_max(own.step_overlap, *terms.values())
 
     elements = np.minimum(kernels.m, shape.m) * np.minimum(kernels.n, shape.n)
     stored = sum(
