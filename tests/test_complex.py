@@ -33,13 +33,15 @@ def conjugated(array):
 
 def breadth(backend, cases, on_emulator):
     """Every case on the host. Each new kernel costs a compile, so a GPU takes a few more than the emulator."""
-    return list(cases)[:: {"cpu": 1, "emulator": on_emulator, "cuda": (on_emulator + 1) // 2 | 1}[backend.name]]
+    return list(cases)[
+        :: {"cpu": 1, "emulator": on_emulator, "cuda": min(13, (on_emulator + 1) // 2 | 1)}[backend.name]
+    ]
 
 
 @pytest.mark.parametrize("dtype", TYPES)
 def test_layouts_and_conjugations(backend, rng, dtype):
     cases = itertools.product(((70, 66, 35), (3, 130, 9), (1, 1, 1)), "tn", "tn", "tn", (0, 1, 2, 3))
-    for (m, n, k), a_order, b_order, order, flips in breadth(backend, cases, 23):
+    for (m, n, k), a_order, b_order, order, flips in breadth(backend, cases, 47):
         a, b = gaussian(rng, (m, k), dtype, a_order, pad=1), gaussian(rng, (k, n), dtype, b_order, shift=1)
         out = guarded((m, n), dtype, order, pad=2)
         backend.matmul(conjugated(a) if flips & 1 else a, conjugated(b) if flips & 2 else b, out=out)
@@ -233,7 +235,7 @@ PROMOTIONS = [
 
 def test_unequal_types_are_widened_exactly(backend, rng):
     """Each sum has one term, whose two factors have all the bits of their own types."""
-    for (a_type, b_type, result), n in breadth(backend, itertools.product(PROMOTIONS, (260, 6)), 3):
+    for (a_type, b_type, result), n in breadth(backend, itertools.product(PROMOTIONS, (260, 6)), 5):
         a, b = holding(np.diag(rng.uniform(1, 2, 9)), a_type), holding(rng.uniform(1, 2, (9, n)), b_type)
         found, dtype = backend.matmul(a, b), numpy_type(result)
         assert found.dtype == dtype

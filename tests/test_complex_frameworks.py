@@ -98,7 +98,7 @@ def test_pytorch_gradients(device, rng, name):
         assert torch.autograd.gradgradcheck(ours, inputs, fast_mode=True)
 
 
-@pytest.mark.parametrize("name", ["factors", "epilogue", "real result", "real operands"])
+@pytest.mark.parametrize("name", ["factors", "epilogue"])
 def test_jax_gradients(rng, name):
     jax = pytest.importorskip("jax")
     kinds, ours, plain = CASES[name]

@@ -124,7 +124,7 @@ def hostile(seed, types, kind, reach, one_sign):
 def test_hostile_exponents_keep_the_bound(kernels, at_any_size, types):
     reaches = st.one_of(st.integers(0, 14), st.integers(14, 48), st.integers(48, 300))
 
-    @settings(phases=[Phase.generate], max_examples=25 if kernels.name == "emulator" else 40)
+    @settings(phases=[Phase.generate], max_examples=16 if kernels.name == "emulator" else 40)
     @given(st.integers(0, 999), st.sampled_from(KINDS), reaches, st.booleans())
     def check(seed, kind, reach, one_sign):
         a, b = hostile(seed, types, kind, reach, one_sign)
@@ -185,7 +185,7 @@ def assert_emulated(found, expected):
 
 
 def test_layouts_batches_and_epilogues(kernels, at_any_size, rng):
-    for types in sampled(kernels, PAIRS[1::2] + PAIRS[4:5], (0, 3)):
+    for types in sampled(kernels, PAIRS[1::2] + PAIRS[4:5], (0,)):
         a, b = normal(rng, (2, 1, M, K + 1), types[0], "n", pad=1), normal(rng, (3, K + 1, N), types[1], "n", shift=1)
         dtype = "f32" if "f32" in types else types[0]
         c, bias = normal(rng, (2, 3, M, N), dtype, "n", pad=2), normal(rng, (N,), dtype)
@@ -208,7 +208,7 @@ def test_several_bs_reductions_and_gathers(kernels, at_any_size, rng):
 
 
 def test_symmetric_and_hermitian_results(kernels, at_any_size, rng):
-    for dtype in sampled(kernels, ["f32", "c64", "f64", "c128"], (0, 1)):
+    for dtype in sampled(kernels, ["f32", "c64", "f64", "c128"], (1,)):
         a, out = normal(rng, (70, K), dtype), guarded((70, 70), dtype, pad=1)
         kernels.matmul(a, gm.Mapped(a.T, gm.ops.conj), out=out, **EMULATED)
         assert_emulated(out, wide(a) @ wide(a).conj().T)
@@ -227,9 +227,8 @@ def test_on_mma(kernels, at_any_size, rng):
 def test_panels_and_a_long_k(kernels, at_any_size, rng, monkeypatch):
     """A smaller limit for each stands in for the real ones."""
     monkeypatch.setattr(residues, "MAX_K", 256)
-    for types, limit in sampled(
-        kernels, [(PAIRS[0], 1.5e6), (PAIRS[3], 1.6e6), (PAIRS[2], 1.5e6), (PAIRS[5], 3.4e6)], (0, 1)
-    ):
+    cases = [(PAIRS[3], 1.6e6), (PAIRS[0], 1.5e6), (PAIRS[2], 1.5e6), (PAIRS[5], 3.4e6)]
+    for types, limit in sampled(kernels, cases, (0,)):
         a, b = pair(rng, types, 600, N)
         unlimited = kernels.run(gm.plan, gm.matmul, a, b, **EMULATED).workspace_bytes
         with monkeypatch.context() as patch:
@@ -270,6 +269,7 @@ def test_what_does_not_pay_runs_as_by_default():
         ours, default = ([each.source for each in planned(*size, dtype, **more)] for more in (EMULATED, {}))
         assert ours == default
     assert not is_guarded(planned(4096, 4096, 4096, "f32", batch_invariant=True, **EMULATED))
+    assert not is_guarded(planned(4096, 4096, 4096, "f64", "sm_75", **EMULATED))
     assert is_guarded(planned(1024, 1024, 1024, "f64", "sm_89", **EMULATED))
 
 

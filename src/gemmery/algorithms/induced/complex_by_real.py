@@ -11,7 +11,7 @@ from typing import Any
 
 from gemmery.algorithms.induced.panels import panels
 from gemmery.algorithms.induced.recipe import Recipe
-from gemmery.algorithms.induced.runs import FOLDER, WARP, Reader, elements_of, reading_launch
+from gemmery.algorithms.induced.runs import FOLDER, WARP, Reader, elements_of, reading_launch, sector_lanes
 from gemmery.algorithms.induced.workspace import Slot, bytes_of, plane_bytes, planes_like
 from gemmery.kernels.epilogue.pairs import are_pairs
 from gemmery.kernels.launch import Launch
@@ -28,6 +28,8 @@ from gemmery.problem.problem import Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS, WORKSPACE, View
 
 THREADS = 128
+REUSE_THAT_REPAYS_TRANSPOSING = 1536
+"""An f32 A with lines across K measured 3.5% faster, which repays its copy if it meets so many columns."""
 
 
 def with_paired_sink(problem: Problem) -> Problem:
@@ -37,14 +39,17 @@ def with_paired_sink(problem: Problem) -> Problem:
     return replace(problem, product=replace(product, sink="pairs")) if stores_pairs else problem
 
 
-def _is_read_in_place(a: Operand, problem: Problem) -> bool:
+def _reads_a_in_place(problem: Problem) -> bool:
+    a = problem.a
+    if problem.compute is F32 and min(problem.m, problem.n) >= REUSE_THAT_REPAYS_TRANSPOSING:
+        return False
     is_plain = a.view.dtype is problem.element and a.function in (None, CONJUGATED_PARTS) and not a.gather
     return is_plain and a.view.is_contiguous(-1)
 
 
 def _traffic(problem: Problem) -> int:
     """In elements. B is read, written twice over and read again, and columns of the result are stored in pieces."""
-    of_a = elements_of(problem.a.view) * (1 if _is_read_in_place(problem.a, problem) else 3)
+    of_a = elements_of(problem.a.view) * (1 if _reads_a_in_place(problem) else 3)
     of_result = problem.matrices * problem.m * problem.n * (4 if problem.outs[0].inner_axis == -2 else 1)
     return of_a + 5 * elements_of(problem.bs[0].view) + of_result
 
@@ -56,22 +61,25 @@ def _oriented(problem: Problem) -> Problem:
     return min(problem, problem.with_arrays(problem.bs[0], [problem.a] * 2, outs, args), key=_traffic)
 
 
-def _layouts(problem: Problem) -> list[View | None]:
-    """Of the planes of A, unless it is read in place, and of each B. f32 is multiplied fastest with lines across K."""
+def _layouts(problem: Problem, in_place: bool) -> list[View | None]:
+    """Of the planes of A, unless it is read in place, and of each B.
+
+    f32 is multiplied fastest with lines across K, and f64 with lines along it.
+    """
     part, found = problem.compute, list[View | None]()
     for index, operand in enumerate((problem.a, *problem.bs[::2])):
         rows = operand.view.shape[-2]
-        inner = -1 if rows < SHORT_LINE else -2 if part is F32 else operand.view.inner_axis
+        inner = -2 if part is F32 and rows >= SHORT_LINE else -1
         found.append(planes_like(operand.view, 1 + bool(index), part, rows, 2 * problem.k, inner))
-    return [None if _is_read_in_place(problem.a, problem) else found[0], *found[1:]]
+    return [None if in_place else found[0], *found[1:]]
 
 
 def _lay_out(recipe: Recipe[Any], problem: Problem, operand: Operand, planes: View, sign: int) -> None:
     view, k_major = operand.view, planes.inner_axis == -1
-    along_rows = (view.inner_axis == -2) + (not k_major)
+    row_lanes = sector_lanes(view) if k_major else WARP if view.inner_axis == -2 else 8
     length = WIDEST_ACCESS // problem.element.size if k_major else 4
     own = define_struct("Own", {"PLANES": planes.shape[0], "K_MAJOR": k_major})
-    reader = Reader("complex_parts", length, (1, 8, WARP)[along_rows], own)
+    reader = Reader("complex_parts", length, row_lanes, own)
     more = {"plane_stride": plane_bytes(planes), "sign": sign}
     launch = reading_launch(reader, problem, operand, planes.at(0, 0), more=more)
     recipe.run(launch, elements_of(view) * view.dtype.size + bytes_of(planes))
@@ -96,10 +104,15 @@ def _with_doubled_slices(recipe: Recipe[Any], problem: Problem) -> Problem:
 def by_real(recipe: Recipe[Any], problem: Problem) -> None:
     problem = _with_doubled_slices(recipe, _oriented(with_paired_sink(replace(problem, precision=None))))
     reads, slots = problem.reads_operands and problem.k > 0, list[Slot | None]()
-    for panel in panels(problem, lambda own: reads * sum(map(bytes_of, filter(None, _layouts(own)))), recipe.room):
-        layouts, a = _layouts(panel), panel.a
+    in_place = _reads_a_in_place(problem)
+
+    def workspace_of(panel: Problem) -> int:
+        return reads * sum(map(bytes_of, filter(None, _layouts(panel, in_place))))
+
+    for panel in panels(problem, workspace_of, recipe.room):
+        layouts, a = _layouts(panel, in_place), panel.a
         slots = slots or [recipe.slot(each) if each and reads else None for each in layouts]
-        sign, real = -1 if a.function and not layouts[0] else 1, list[Operand]()
+        sign, real = -1 if a.function and in_place else 1, list[Operand]()
         for operand, planes, slot in zip((a, *panel.bs[::2]), layouts, slots, strict=True):
             if planes is None:
                 strides = (*(2 * stride for stride in a.view.strides[:-1]), 1)

@@ -15,8 +15,8 @@ from gemmery.problem.dtypes import F32
 from gemmery.problem.problem import Problem
 from gemmery.problem.view import View
 
-MIN_K, OLDEST = 512, 75
-"""The schemes' error bounds are proven from this K on, and for the tensor cores from this architecture on."""
+MIN_K, OLDEST = 512, 80
+"""The schemes' error bounds are proven from this K on. Older architectures have no kernels for int8 or bf16 pieces."""
 
 
 class Scheme(Protocol):

@@ -22,7 +22,7 @@ DEVICE Summary scale_row(const Params& params, const Batch& batch, int row, int&
   u32 largest = 0, below_smallest = ~0u, nonzeros = 0;
   u64 logarithms = 0;
   double magnitudes = 0, squares = 0;
-#pragma unroll 4
+#pragma unroll 16
   for (int span = 0; span < params.problem.n; ++span) {
     const auto own = ptx::load_global<Statistics<Real>>(address_of(params.problem.a, batch, row, span));
     largest = max_of(largest, own.largest), below_smallest = min_of(below_smallest, own.below_smallest);
