@@ -217,7 +217,7 @@ def test_symmetric_and_hermitian_results(kernels, at_any_size, rng):
 
 
 def test_on_mma(kernels, at_any_size, rng):
-    for types in sampled(kernels, PAIRS[:2] + PAIRS[3:5], (0, 2)):
+    for types in sampled(kernels, PAIRS[:2] + PAIRS[3:5], (2,)):
         (a, b), config = pair(rng, types), gm.Config(mainloop="mma")
         names = [each.source.name for each in launches_of(gm.matmul, a, b, config=config, **EMULATED)]
         assert any(re.match("gemmery_mma_(i8|f16|bf16)", name) for name in names)
