@@ -219,7 +219,7 @@ def test_compile_then_list(folder, gemmery):
         ("8x8 --rows 1-8,192", "thousands"),
         ("8x8 --rows 1-8k", "such as 1-8192"),
         ("8x8 --rows 1-999999999999", "262,144"),
-        ("8x8 --rows 1 --b-dtype f32", "convert one"),
+        ("8x8 --rows 1 --dtype i8 --b-dtype f32", "convert one"),
         ("8x8 --rows 1 --tile 256x256x64", "registers"),
     ],
 )

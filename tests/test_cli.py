@@ -153,9 +153,9 @@ def test_bench(gemmery, monkeypatch, with_peers):
 
 def test_the_random_suite_follows_its_seed():
     first, again, other = ([workload.name for workload in random_suite(seed)] for seed in (1, 1, 2))
-    assert len(first) == 100
+    assert len(first) == 160
     assert first == again != other
-    assert {name.split()[-1] for name in first} == {"nn", "nt", "tn", "tt", "scales"}
+    assert {name.split()[-1] for name in first} == {"nn", "nt", "tn", "tt", "scales", "relu"}
 
 
 def test_every_workload_can_be_planned():

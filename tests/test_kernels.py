@@ -68,6 +68,17 @@ def helper_launches():
     return launches_in(run)
 
 
+def induced_launches():
+    """Of emulated products, and of complex ones."""
+    f32, f64, c128 = (np.empty((8192, 8192), dtype) for dtype in ("f4", "f8", "c16"))
+    return [
+        *(launch for x in (f32, f64) for launch in launches_of(gm.matmul, x, x[::-1], precision="emulated")),
+        *launches_of(gm.matmul, c128, c128[::-1], epilogue=lambda s: (s, s / (1 + gm.ops.abs(s) + s))),
+        *launches_of(gm.matmul, c128[:64], c128[64:128].T),
+        *launches_of(gm.ragged_matmul, c128[:64].T, c128[64:128], np.array([5, 64])),
+    ]
+
+
 def compile_cleanly(arch, product, *operands, **keywords):
     assert_clean(launches_of(product, *operands, arch=arch, **keywords), arch)
 
@@ -125,12 +136,17 @@ def test_the_helpers_compile_without_spills():
     assert_clean(helper_launches(), "sm_90")
 
 
+@needs_nvrtc
+def test_induced_products_compile_without_spills():
+    assert_clean({launch.source.text(): launch for launch in induced_launches()}.values(), "sm_90")
+
+
 def test_the_spill_checks_reach_every_part(rng):
     calls = [*((gm.matmul, *case.call(rng, 256, 256, 512)) for case in POOL if case.arch == "sm_90"), *OTHERS.values()]
     launches = [
         launch for product, operands, keywords in calls for launch in launches_of(product, *operands, **keywords)
     ]
-    launches += quantizing_launches({}) + helper_launches()
+    launches += quantizing_launches({}) + helper_launches() + induced_launches()
     launches += [launch for name in MIXED for launch in mixed_launches(name, rng)]
     folder, text = Path(gm.__file__).parent / "kernels", "".join(launch.source.text() for launch in launches)
     reached = {(folder / header).resolve() for header in re.findall(r"// ======== (\S+\.cuh)", text)}

@@ -98,12 +98,15 @@ template <class T> DEVICE void write(void* place, T value) {
 // In a cluster, the upper bits of a shared address name the block, and must be kept.
 DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)); }
 
-template <class T> DEVICE const T* global_pointer(u64 address) {
-  return static_cast<const T*>(__cvta_global_to_generic(address));
+// If it can see how an address was computed, NVRTC 13.0 never finishes compiling some kernels.
+DEVICE void* global_place(u64 address) {
+  asm("" : "+l"(address));
+  return __cvta_global_to_generic(address);
 }
-template <class T> DEVICE T load_global(u64 address) { return read<T>(__cvta_global_to_generic(address)); }
+template <class T> DEVICE const T* global_pointer(u64 address) { return static_cast<const T*>(global_place(address)); }
+template <class T> DEVICE T load_global(u64 address) { return read<T>(global_place(address)); }
 template <class T> DEVICE T load_shared(u32 address) { return read<T>(__cvta_shared_to_generic(address)); }
-template <class T> DEVICE void store_global(u64 address, T value) { write(__cvta_global_to_generic(address), value); }
+template <class T> DEVICE void store_global(u64 address, T value) { write(global_place(address), value); }
 // Where the compiler sees that the words are floats, it stores them one by one.
 template <int N> DEVICE void store_global(u64 address, Vector<float, N> values) {
   auto words = bit_cast<Vector<u32, N>>(values);
@@ -112,9 +115,7 @@ template <int N> DEVICE void store_global(u64 address, Vector<float, N> values) 
   store_global(address, words);
 }
 template <class T> DEVICE void store_shared(u32 address, T value) { write(__cvta_shared_to_generic(address), value); }
-DEVICE u32 atomic_add(u64 address, u32 value) {
-  return atomicAdd(static_cast<u32*>(__cvta_global_to_generic(address)), value);
-}
+DEVICE u32 atomic_add(u64 address, u32 value) { return atomicAdd(static_cast<u32*>(global_place(address)), value); }
 DEVICE void prefetch(u64 address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // Every write passes through the L2 cache, so this need not wait for the previous kernel.
 DEVICE void prefetch_early(u64 address) { prefetch(address); }

@@ -77,7 +77,7 @@ def _left_because(module: nn.Module) -> str | None:
         return None
     convertible = type(module) is nn.Linear
     if convertible and module.weight.is_complex():
-        return "gemmery has no complex types"
+        return "complex layers are not converted"
     if "transformers" in sys.modules:
         from gemmery.torch import transformers_layers as layers
 

@@ -1,5 +1,5 @@
-// Runs an element-wise program on tiles of 128 by 128, rounds its results to bf16, and quantises those in blocks of 128:
-// along the rows, along the columns, or both. Each source is read once.
+// Runs an element-wise program on tiles of 128 by 128, rounds its results to bf16, and quantises those in blocks of
+// 128: along the rows, along the columns, or both. Each source is read once.
 //
 // A thread holds a run of 16, and 8 lanes hold a block. A result that is wanted along the columns waits in shared
 // memory, from which the same threads then read runs of the columns.
@@ -7,6 +7,7 @@
 #include <Block>
 #include <Mapping>
 #include <Params>
+
 #include "operands/quantizer.cuh"
 
 constexpr int SIDE = QUANTIZED_BLOCK, RUN = 16, RUNS = SIDE / RUN, ROWS_AT_ONCE = Block::THREADS / RUNS;

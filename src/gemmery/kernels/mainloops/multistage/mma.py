@@ -18,12 +18,21 @@ from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.problem.dtypes import HALVES, DType
 from gemmery.problem.problem import Problem
 
+LINE_ADDRESS_REGISTERS = 24
+
 
 class MmaSpec(MultistageSpec):
     name = "mma"
 
     def register_type(self) -> str:
         return register_type(self.instruction.operand, True)
+
+    @property
+    def spare_registers(self) -> int:
+        """In a long step of f64, each line across K takes an address of its own."""
+        is_long = self.tile[2] >= 32 and self.operands.a.element.size == 8
+        across = sum(not load.k_major for load in (self.operands.a, self.operands.b))
+        return super().spare_registers - LINE_ADDRESS_REGISTERS * across * is_long
 
     def uses_ldmatrix(self, side: int) -> bool:
         """It gives four lanes one line of 16 bytes, and transposes only 16-bit elements."""

@@ -40,7 +40,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
       ptx::sync_warp();
     }
     // The last tile of a group may leave a warpgroup nothing. The others then have the tensor cores to themselves.
-    if (Scheduling::CUTS_ROWS && !Pipeline::PINGPONG && !Scheduling::SPLITS_IN_CLUSTER &&
+    if (Scheduling::CUTS_ROWS && Pipeline::TILE_WARPS > 4 && !Scheduling::SPLITS_IN_CLUSTER &&
         work.m + int(mainloop.group_row) >= work.m_end && params.problem.k <= SHORT_K) {
       more = next(following, true);
       mainloop.pass_over(stages_for(work) + ArgumentStages::COUNT);
