@@ -129,7 +129,7 @@ POOL = [
     Case("e4m3", "tt", streaming((8, 256, 2)), "sm_89", b_dtype="e5m2"),
     Case("bf16", "tt", streaming((64, 16, 16), instruction=(16, 8, 16))),
     Case("f16", "nt", streaming((16, 16, 512), 8, split_k=2), "sm_80", aligned=False),
-    Case("f64", "nn", streaming((8, 32, 16)), "sm_80"),
+    Case("f64", "nn", streaming((8, 32, 16), instruction=(8, 8, 4)), "sm_80"),
     Case("i8", "tn", streaming((16, 16, 64)), "sm_80"),
 ]
 

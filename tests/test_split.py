@@ -33,9 +33,9 @@ def test_each_tile_and_each_k_is_visited_once(sizes, batch, split_k, sms, band, 
 @pytest.mark.parametrize("dtype", ["bf16", "f32", "f64", "e4m3", "i8"])
 def test_a_deep_product_is_split_and_its_epilogue_runs_once(kernels, rng, dtype):
     a, b, c = (
-        integers(rng, (16, 16384), dtype, limit=1),
-        integers(rng, (16384, 24), dtype, "n", limit=1),
-        integers(rng, (24,), "f32"),
+        integers(rng, (48, 16384), dtype, limit=1),
+        integers(rng, (16384, 40), dtype, "n", limit=1),
+        integers(rng, (40,), "f32"),
     )
     backend, keywords = (
         Backend(kernels.name, sms=40),

@@ -86,7 +86,7 @@ def _thin(long: Load) -> Iterator[Team]:
             yield Team((lanes[0] * min(max(MIN_LOAD, long.vector), 64 // side), side), lanes, warps, depth)
 
 
-def _instruction(parts: Parts) -> Instruction | None:
+def _instruction(parts: Parts, config: Config) -> Instruction | None:
     """f32 is never rounded to tf32."""
     (a, b), operands = (parts.operands.a, parts.operands.b), parts.operands
     usable = [
@@ -95,12 +95,16 @@ def _instruction(parts: Parts) -> Instruction | None:
         if a.source is b.source is each.operand is not F32
         and each.accumulator is operands.accumulator
         and 80 <= each.since <= parts.target.arch
+        and config.instruction in (None, (1, 1, 1), each.shape)
     ]
     return usable[0] if usable else None
 
 
-def _teams(parts: Parts) -> Iterator[Team]:
-    instruction, results = _instruction(parts), WIDEST_ACCESS // min(out.dtype.size for out in parts.epilogue.outs)
+def _teams(parts: Parts, config: Config) -> Iterator[Team]:
+    instruction, results = (
+        _instruction(parts, config),
+        WIDEST_ACCESS // min(out.dtype.size for out in parts.epilogue.outs),
+    )
     if instruction:
         for tile, warps, count in BY_MMA:
             yield Team(tile, (8, 8, 4), warps, count * instruction.shape[2] // 4, instruction)
@@ -119,7 +123,7 @@ def candidates(parts: Parts, config: Config) -> Sequence[StreamingSpec] | str:
         StreamingSpec(
             **vars(parts), tile=team.whole_tile, warps=(1, 1, team.warps), wanted_stages=None, cluster=(1, 1), team=team
         )
-        for team in _teams(parts)
+        for team in _teams(parts, config)
     )
     named = {(spec.tile, spec.warps, spec.instruction_shape): spec for spec in made}
     asked = config.tile, config.warps, config.instruction
