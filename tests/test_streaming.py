@@ -1,6 +1,8 @@
 """The streaming mainloop: every team of lanes, in every product and with every sink, and where it is chosen."""
 
 import itertools
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +18,7 @@ from harness import (
     integers,
     job_of,
     launches_of,
+    needs_nvrtc,
     wide,
 )
 
@@ -161,3 +164,16 @@ def test_slower_memory_raises_the_estimate_of_a_product_that_it_bounds():
 def test_refusals_name_their_cause(keywords, message):
     with pytest.raises(gm.ConfigError, match=message):
         choices_of(gm.matmul, np.empty((9, 9), "f4"), np.empty((9, 9), "f4"), **keywords)
+
+
+@needs_nvrtc
+def test_nvrtc_finishes_two_bs_in_groups_of_rows():
+    """Where it can see how this kernel's addresses are computed, NVRTC 12.6 and 13.0 loop for ever."""
+    x, w = np.empty((40, 18)), np.empty((3, 7, 18)).mT
+    config = replace(STREAMING, tile=(16, 8, 8))
+    (launch,) = launches_of(gm.ragged_matmul, x, (w, w), np.array([5, 20, 40]), config=config)
+    program = (
+        "import sys; from gemmery.kernels.target import Target; from gemmery.runtime.cuda import compiler; "
+        "compiler.compile_text(sys.stdin.read(), Target.named('sm_90'))"
+    )
+    subprocess.run([sys.executable, "-c", program], input=launch.source.text(), text=True, timeout=60, check=True)

@@ -15,7 +15,7 @@ def _gated(source: Source) -> tuple[Source, Struct]:
     before, after = source.body.split(_ENTRY)
     body = f"{read_header('gate.cuh')}\n{before}\nGATED_KERNEL(Params){after}"
     outer = Struct("Gated", own=source.params, flag="u64", wanted="u32")
-    return Source(source.name, source.head, body, source.params), outer
+    return Source(source.name, f"#define HIDES_ADDRESSES 1\n{source.head}", body, source.params), outer
 
 
 def gated(launch: Launch, flag: Address, wanted: bool) -> Launch:

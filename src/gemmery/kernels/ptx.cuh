@@ -98,9 +98,12 @@ template <class T> DEVICE void write(void* place, T value) {
 // In a cluster, the upper bits of a shared address name the block, and must be kept.
 DEVICE u32 shared_base() { return u32(__cvta_generic_to_shared(dynamic_shared)); }
 
-// If it can see how an address was computed, NVRTC 13.0 never finishes compiling some kernels.
+// If they can see how an address was computed, NVRTC 12.6 and 13.0 never finish some streaming and gated kernels.
+// Hiding it costs others registers.
 DEVICE void* global_place(u64 address) {
+#ifdef HIDES_ADDRESSES
   asm("" : "+l"(address));
+#endif
   return __cvta_global_to_generic(address);
 }
 template <class T> DEVICE const T* global_pointer(u64 address) { return static_cast<const T*>(global_place(address)); }

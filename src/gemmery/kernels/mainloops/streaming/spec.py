@@ -259,4 +259,4 @@ class StreamingSpec(KernelSpec):
         return {"COUNT": self.counts[side], "RUN": self.runs[side], "LANE_STRIDE": self.lane_strides[side]}, ()
 
     def macros(self) -> dict[str, str]:
-        return self.team.instruction.macros() if self.team.instruction else {}
+        return {"HIDES_ADDRESSES": "1"} | (self.team.instruction.macros() if self.team.instruction else {})

@@ -117,31 +117,36 @@ struct Mainloop {
       const bool extreme = BOTH_SCALED && source.are_extreme();
       source.read_rows(scales, warp_row);
       if constexpr (HOLDS_COLUMNS) source.read_columns(scales);
-#pragma unroll
-      for (int block = 0; block < Accumulators::BLOCKS; ++block) {
-        Accumulators::Block accumulators;
+      Accumulators::Block accumulators;
+      auto issue = [&](int block) {
         ptx::wgmma_fence();
         multiply(accumulators, a, block, false);
         ptx::wgmma_commit();
-        if (BOTH_SCALED && !EXTREME && block == 0 && extreme) {
-          ptx::wgmma_wait<0>();
-          pin(accumulators);
-          return step;
-        }
+      };
+      issue(0);
+      if (!EXTREME && extreme) {
         ptx::wgmma_wait<0>();
         pin(accumulators);
-        if (block == Accumulators::BLOCKS - 1) ring.release();
+        return step;
+      }
+      // NVRTC 12.6 would not unroll so long a loop.
+      static_for<Accumulators::BLOCKS>([&](auto index) {
+        constexpr int BLOCK = decltype(index)::VALUE;
+        if constexpr (BLOCK > 0) issue(BLOCK);
+        ptx::wgmma_wait<0>();
+        pin(accumulators);
+        if constexpr (BLOCK == Accumulators::BLOCKS - 1) ring.release();
         if constexpr (!HOLDS_COLUMNS) source.read_columns(scales);
         scales.template promote<EXTREME>(total, [&](auto promote) {
 #pragma unroll
           for (int own = 0; own < Accumulators::VALUES; ++own) {
-            const int i = block % Accumulators::ACROSS * Accumulators::VALUES + own,
+            const int i = BLOCK % Accumulators::ACROSS * Accumulators::VALUES + own,
                       p = i / (2 * Accumulators::COLUMNS);
-            const int r = block / Accumulators::ACROSS * 2 + i % 2, c = i / 2 % Accumulators::COLUMNS;
+            const int r = BLOCK / Accumulators::ACROSS * 2 + i % 2, c = i / 2 % Accumulators::COLUMNS;
             promote(p, r, c, accumulators[Accumulators::index(p, r, c) % Accumulators::VALUES]);
           }
         });
-      }
+      });
     }
     return edges.count;
   }
