@@ -38,7 +38,7 @@ def bench(
         list[str] | None,
         typer.Argument(help=f"Any of {', '.join(NAMES)}. All but {MODELS} by default.", show_default=False),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, help="Of the random suite's 100 shapes.")] = 0,
+    seed: Annotated[int, typer.Option(min=0, help="Of the random suite's shapes.")] = 0,
     tune: Annotated[bool, typer.Option("--tune", help="Time the tuner's choice too. Nothing is kept.")] = False,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the ratios and a roofline.")] = None,
     json: JsonOption = False,
