@@ -2,6 +2,7 @@
 
 import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 from harness import NO_GPU
@@ -10,6 +11,7 @@ from gemmery.cli.benchmark import run
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
 from gemmery.kernels.target import Target
+from gemmery.runtime.cuda import driver
 from gemmery.selection import store
 from gemmery.selection.select import select
 
@@ -177,3 +179,12 @@ def test_tune(gemmery, tmp_path, monkeypatch):
     (kept,), (tuned,) = tmp_path.iterdir(), json.loads(printed)["problems"]
     assert json.loads(kept.read_text())["config"]["tile"] == tuned["config"]["tile"]
     assert "fastest kernel" in gemmery("tune", "96,64,128", "--dtype", "f64")[1]
+
+
+@pytest.mark.parametrize(("arch", "is_untried", "is_slow"), [(90, False, False), (80, True, False), (100, True, True)])
+def test_info_says_which_cards_have_never_run_it(gemmery, monkeypatch, arch, is_untried, is_slow):
+    monkeypatch.setattr(driver, "device_count", lambda: 1)
+    monkeypatch.setattr(driver, "driver_version", lambda: "13.0")
+    monkeypatch.setattr(driver, "gpu", lambda _: SimpleNamespace(name="A card", target=Target.named(arch)))
+    said = json.loads(gemmery("info", "--json")[1])["GPU"]
+    assert ("has not been run" in said, "a third of cuBLAS" in said) == (is_untried, is_slow)

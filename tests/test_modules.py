@@ -191,3 +191,19 @@ def test_convert_to_fp8(model, device):
     assert (found - wanted).norm() < 0.15 * wanted.norm()
     with pytest.raises(gm.DTypeError, match="float8_e4m3fn"):
         convert(model, quantize_to="float16")
+
+
+@pytest.mark.parametrize("needs_gradient", [False, True])
+def test_layers_refuse_unequal_types_as_pytorch_does(device, needs_gradient):
+    x, like = torch.ones(4, 8, device=device), {"device": device, "dtype": torch.bfloat16}
+    routing = torch.zeros(4, 1, dtype=torch.int64, device=device), x[:, :1]
+    for layer, more in (
+        (Linear(8, 8, **like), ()),
+        (GatedMLP(8, 16, **like), ()),
+        (Experts(2, 8, 16, **like), routing),
+    ):
+        with torch.set_grad_enabled(needs_gradient):
+            with pytest.raises(gm.DTypeError, match=r"the input is torch\.float32 and a weight is torch\.bfloat16"):
+                layer(x, *more)
+            with torch.autocast(device, torch.bfloat16):
+                assert layer(x, *more).dtype == torch.bfloat16

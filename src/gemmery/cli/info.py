@@ -8,14 +8,23 @@ from importlib import metadata
 import gemmery as gm
 from gemmery.cli.output import JsonOption, print_json, print_table
 from gemmery.kernels.cache import cache_directory
+from gemmery.kernels.target import BLACKWELL, HOPPER
 from gemmery.runtime.cuda import compiler, driver
 from gemmery.runtime.emulator import compiler as host_compiler
+
+
+def _caveat(arch: int) -> str:
+    if arch == HOPPER:
+        return ""
+    slow = ". It gets the mma.sync kernels, which are reported to reach a third of cuBLAS's speed on a B200"
+    return f"\ngemmery has not been run on sm_{arch}, so check it with gemmery verify{slow * (arch >= BLACKWELL)}"
 
 
 def _gpus() -> str:
     gpus = map(driver.gpu, range(driver.device_count()))
     return "\n".join(
         f"{gpu.name}: sm_{gpu.target.arch}, {gpu.target.sms} multiprocessors, CUDA {driver.driver_version()} driver"
+        + _caveat(gpu.target.arch)
         for gpu in gpus
     )
 

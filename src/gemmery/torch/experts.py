@@ -23,7 +23,7 @@ from gemmery.interop.torch.routines import autocast_input, combine, route
 from gemmery.problem.operands import Gathered
 from gemmery.torch.activations import Gating, gate_function
 from gemmery.torch.gating import Setting, by_autograd, hidden_of, side_by_side, with_gradient
-from gemmery.torch.linear import as_rows
+from gemmery.torch.linear import as_rows, of_one_type
 
 
 def sorted_pairs(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,14 +118,8 @@ _PASSES = Passes(_forward, _backward, partial(by_autograd, plain_experts))
 def _experts(
     gating: Gating, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, *biases: Tensor
 ) -> Any:
-    inputs = [
-        autocast_input(as_rows(x)),
-        as_rows(ids),
-        as_rows(weights),
-        autocast_input(gate_up),
-        autocast_input(down),
-        *biases,
-    ]
+    rows, *parameters = of_one_type(autocast_input(as_rows(x)), autocast_input(gate_up), autocast_input(down))
+    inputs = [rows, as_rows(ids), as_rows(weights), *parameters, *biases]
     if takes_own_passes(inputs):
         return with_gradient(_PASSES, gating, inputs).reshape(x.shape)
     if needs_gradient(inputs) or is_transformed(inputs):

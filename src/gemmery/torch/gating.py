@@ -21,7 +21,7 @@ from gemmery.interop.torch.routines import autocast_input
 from gemmery.problem.operands import Gathered
 from gemmery.torch.activations import Activation, Gating, gate_function
 from gemmery.torch.foresight import look_ahead
-from gemmery.torch.linear import as_rows
+from gemmery.torch.linear import as_rows, of_one_type
 
 
 class Setting(NamedTuple):
@@ -104,7 +104,7 @@ _MLP = Passes(_mlp_forward, _mlp_backward, partial(by_autograd, _plain_mlp))
 
 def _mlp(activation: Activation, *given: Tensor) -> Any:
     look_ahead(given[0])
-    inputs = [autocast_input(each) for each in given]
+    inputs = of_one_type(*[autocast_input(each) for each in given])
     if takes_own_passes(inputs):
         return with_gradient(_MLP, activation, inputs)
     return _plain_mlp(activation, *inputs)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gemmery.api.products import matmul
-from gemmery.errors import ConfigError
+from gemmery.errors import ConfigError, DTypeError
 from gemmery.interop.torch.autocast import autocast_operand
 from gemmery.interop.torch.autograd import Passes, differentiated, stand_in, takes_own_passes
 from gemmery.interop.torch.internals import may_be_hooked
@@ -29,6 +29,16 @@ def can_multiply(x: Any, weight: Any) -> bool:
     ):
         return False
     return not (x.is_meta or x.is_nested) and x.layout == weight.layout == torch.strided
+
+
+def of_one_type(x: Any, *weights: Any) -> list[Any]:
+    """A product would promote unequal floats, and run slowly. As in PyTorch, a layer refuses them."""
+    for weight in weights:
+        if weight.dtype != x.dtype and min(weight.dtype.itemsize, x.dtype.itemsize) > 1:
+            raise DTypeError(
+                f"the input is {x.dtype} and a weight is {weight.dtype}: convert one of them, or use autocast"
+            )
+    return [x, *weights]
 
 
 def affine(x: Any, weight: Any, bias: Tensor | None, activation: Activation | None, out_dtype: Any = None) -> Any:
@@ -90,8 +100,9 @@ def dense_linear(activation: Activation | None, x: Any, weight: Any, bias: Tenso
         or weight.stride(1) != 1
         or (bias is not None and bias.shape != weight.shape[:1])
     ):
-        return affine(autocast_input(x), autocast_input(weight), bias, activation)
-    inputs = [autocast_operand(x), autocast_operand(weight), *given[2:]]
+        x, weight = of_one_type(autocast_input(x), autocast_input(weight))
+        return affine(x, weight, bias, activation)
+    inputs = [*of_one_type(autocast_operand(x), autocast_operand(weight)), *given[2:]]
     setting = _Setting(tuple(each.requires_grad for each in inputs), None if bias is None else bias.dtype)
     return differentiated(_PASSES, setting, inputs, repeats=True)
 
