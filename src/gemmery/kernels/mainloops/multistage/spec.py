@@ -215,14 +215,12 @@ class MultistageSpec(KernelSpec):
         """The multiprocessor's time for one block, where the blocks that share it hide each other's waits."""
         own, shape = constants.multistage, situation.shape
         each = np.ceil(situation.items * kernels.resident / kernels.clusters)
-        sharing = np.minimum(kernels.resident, each)
-        # Blocks that start together end together, so a last short round crowds onto some multiprocessors.
-        crowding = 1 + own.last_round * (np.ceil(each / sharing) * sharing / each - 1)
+        sharing = each / np.ceil(each / kernels.resident)  # On average, since the last round may be short.
         issue, reads = self.math_cost(kernels, constants)
         issue, stage = issue + own.access * kernels.copies, kernels.a_bytes + kernels.b_bytes
         terms = {
             "issue": issue,
-            "too few warps": issue * own.warps_that_saturate / (kernels.warps * sharing),
+            "too few warps": issue * getattr(constants, self.name).warps_that_saturate / (kernels.warps * sharing),
             "shared memory": (reads + stage) / BANK_ROW,
             "loads": stage / own.feed_rate,
             "latency": own.latency / (kernels.stages - 1) / sharing,
@@ -233,7 +231,6 @@ class MultistageSpec(KernelSpec):
         elements = np.minimum(kernels.m, shape.m) * kernels.n
         storing = ThreadMapStore.terms(kernels, elements, constants) | self.epilogue.terms(kernels, elements, constants)
         stored = sum(storing.values()) / sharing
-        step, stored = step * crowding, stored * crowding
         return TileCost(step, terms, stored, np.ceil(shape.k / kernels.k) * step + stored, np.zeros(1))
 
     # ---- Source
