@@ -15,7 +15,6 @@ def orientations(problem: Problem) -> list[Orientation]:
     given, (a, b, *others) = Orientation(problem, False), problem.operands
     if others or not problem.product.swaps or problem.batch_invariant or a.view.dtype.size != b.view.dtype.size:
         return [given]
-    outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
-    swapped = Orientation(problem.with_arrays(b, [a], outs, args), True)
+    swapped = Orientation(problem.swapped(), True)
     column_major = problem.outs[0].strides[-2] == 1 and problem.n > 1
     return [swapped, given] if column_major else [given, swapped]

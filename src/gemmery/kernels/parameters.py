@@ -85,7 +85,8 @@ def _packed_matrix(buffer: int, offset: int, size: int, strides: tuple[int, ...]
 
 def gather_values(gather: Gather) -> dict[str, Any]:
     index = gather.indices
-    return {"address": Address(index.buffer), "stride": index.strides[0] * index.dtype.size, "bound": gather.bound}
+    address = Address(index.buffer, index.offset)
+    return {"address": address, "stride": index.strides[0] * index.dtype.size, "bound": gather.bound}
 
 
 def problem_values(problem: Problem) -> dict[str, Any]:

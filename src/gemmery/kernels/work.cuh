@@ -33,6 +33,13 @@ DEVICE u32 lane() { return ptx::thread() % WARP; }
 DEVICE u32 warp() { return ptx::shuffle(ptx::thread() / WARP, 0); }
 // Likewise, so that the compiler keeps it in a register, and does not work it out again in every step.
 DEVICE u32 kept(u32 value) { return ptx::shuffle(value, lane()); }
+// A shuffle of a value of any number of words.
+template <class T> DEVICE T from_lane(T value, u32 other) {
+  auto words = bit_cast<Bits<T>>(value);
+#pragma unroll
+  for (u32& word : words.at) word = ptx::shuffle(word, other);
+  return bit_cast<T>(words);
+}
 
 DEVICE u64 address_of(const Matrix& matrix, const Batch& batch, int row, int column) {
   u64 address = matrix.address + row * matrix.row_stride + column * matrix.column_stride;

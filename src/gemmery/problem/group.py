@@ -36,11 +36,17 @@ class Columns(NamedTuple):
 
 class Group(Sequence[Member]):
     def __init__(
-        self, signature: Signature, layouts: Sequence[Any], count: int, in_bytes: bool, build: Callable[[int], Member]
+        self,
+        signature: Signature,
+        layouts: Sequence[Any],
+        count: int,
+        in_bytes: bool,
+        first: Member,
+        build: Callable[[int], Member],
     ) -> None:
         """`layouts` have a dtype, a shape, strides and a misalignment. `build` validates the member of an index."""
-        self._count, self._build, self._members = count, build, dict[int, Member]()
-        places, first = places_of(signature), self[0]
+        self._count, self._build, self._members = count, build, {0: first}
+        places = places_of(signature)
         columns = [layouts[start : start + count] for start in range(0, len(layouts), count)]
         shapes, strides = (
             np.stack([_last_two([getattr(each, name) for each in column], filler) for column in columns])
@@ -96,7 +102,7 @@ class Group(Sequence[Member]):
         if not 0 <= index < self._count:
             raise IndexError(index)
         if index not in self._members:
-            self._members[index] = checked_member(self._build, index, self[0] if index else None)
+            self._members[index] = checked_member(self._build, index, self[0])
         return self._members[index]
 
     def columns(self, indices: Integers, seen: dict[int, Problem], swapped: bool) -> Columns:

@@ -145,6 +145,11 @@ class Problem:
         rest = self.program, self.numbers, self.precision, self.batch_invariant, self.reads_operands, self.unread_args
         return Problem(self.product, a, tuple(bs), tuple(outs), tuple(args), *rest, self.ends)
 
+    def swapped(self) -> Problem:
+        """Dᵀ = Bᵀ·Aᵀ, for a single B, which may stand twice."""
+        outs, args = ([view.transposed for view in views] for views in (self.outs, self.args))
+        return self.with_arrays(self.bs[0], [self.a] * len(self.bs), outs, args)
+
     def map_views(self, change: Callable[[View], View]) -> Problem:
         bs = [b.map_views(change) for b in self.bs]
         return self.with_arrays(self.a.map_views(change), bs, map(change, self.outs), map(change, self.args))

@@ -54,7 +54,7 @@ def build_job(
         return Job(signature, [build(0)], own_transpose)
     first = checked_member(build, 0, None)
     if isinstance(first.problem, Problem) and first.problem.product.is_group:
-        return Job(signature, Group(signature, layouts, count, strides_in_bytes, build))
+        return Job(signature, Group(signature, layouts, count, strides_in_bytes, first, build))
     return Job(signature, [first, *(checked_member(build, index, first) for index in range(1, count))])
 
 

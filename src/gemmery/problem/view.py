@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from gemmery.errors import ShapeError
 from gemmery.problem.dtypes import DType
 
+SECTOR = 32
+"""Bytes: the minimum that the L2 cache moves."""
 WIDEST_ACCESS = 16
 """Bytes. No instruction or tensor map needs more alignment than this."""
 
@@ -84,6 +86,11 @@ class View(NamedTuple):
         """One index of an axis, without that axis."""
         rest = self.with_axes(*(other for other in range(len(self.shape)) if other != axis))
         return rest._replace(offset=self.offset + index * self.strides[axis] * self.dtype.size)
+
+    @property
+    def own_batch(self) -> list[int]:
+        """The extents of its batch axes, with 1 where it is broadcast."""
+        return [extent if stride else 1 for extent, stride in zip(self.shape[:-2], self.strides, strict=False)]
 
     def sliced(self, axis: int, start: int, length: int) -> View:
         shape = list(self.shape)

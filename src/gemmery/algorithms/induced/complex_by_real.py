@@ -11,9 +11,10 @@ from typing import Any
 
 from gemmery.algorithms.induced.panels import panels
 from gemmery.algorithms.induced.recipe import Recipe
-from gemmery.algorithms.induced.runs import FOLDER, WARP, Reader, elements_of, reading_launch, sector_lanes
+from gemmery.algorithms.induced.runs import FOLDER, Reader, elements_of, reading_launch, sector_lanes
 from gemmery.algorithms.induced.workspace import Slot, bytes_of, plane_bytes, planes_like
 from gemmery.kernels.epilogue.pairs import are_pairs
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.launch import Launch
 from gemmery.kernels.mainloops.base import SHORT_LINE
 from gemmery.kernels.parameters import problem_struct
@@ -57,8 +58,7 @@ def _traffic(problem: Problem) -> int:
 def _oriented(problem: Problem) -> Problem:
     if len(problem.bs) > 2 or not problem.product.swaps or problem.batch_invariant:
         return problem
-    outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
-    return min(problem, problem.with_arrays(problem.bs[0], [problem.a] * 2, outs, args), key=_traffic)
+    return min(problem, problem.swapped(), key=_traffic)
 
 
 def _layouts(problem: Problem, in_place: bool) -> list[View | None]:

@@ -12,9 +12,10 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gemmery.algorithms.induced.recipe import Recipe
-from gemmery.algorithms.induced.runs import FOLDER, WARP, Reader, elements_of, own_batch, reading_launch
+from gemmery.algorithms.induced.runs import FOLDER, Reader, elements_of, reading_launch
 from gemmery.expr.operators import ADD, MULTIPLY
 from gemmery.expr.program import INPUT, Recorder
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.launch import Launch
 from gemmery.kernels.operands.pack import packed_like
 from gemmery.kernels.parameters import grid_struct, grid_values, matrix_values, problem_struct
@@ -77,7 +78,7 @@ def _measure(recipe: Recipe[Any], problem: Problem, operand: Operand) -> View:
         reader, grain = Reader("measure", WIDEST_ACCESS // view.dtype.size, 1), 1024
     else:
         reader, grain = Reader("measure", 16 if view.dtype.size < 8 else 8, WARP), 128
-    warps = math.prod(own_batch(view)) * ceil_div(rows, reader.row_lanes)
+    warps = math.prod(view.own_batch) * ceil_div(rows, reader.row_lanes)
     span = min(MAX_SPAN, round_up(ceil_div(k, ceil_div(BUSY_WARPS, warps)), grain))
     statistics = recipe.placed(packed_like(view, _STATISTICS, rows, ceil_div(k, span), -2))
     launch = reading_launch(reader, problem, operand, statistics, more={"span": span})
@@ -95,7 +96,7 @@ def guard(recipe: Recipe[Any], problem: Problem, of_a: Scaling, of_bs: Scaling) 
         with launches.reusing():
             statistics = _measure(recipe, problem, operand)
         (rows, spans), source = statistics.shape[-2:], _scaling_source(problem.compute, len(problem.batch))
-        grid = grid_values(ceil_div(rows, WARP), 1, 1, own_batch(operand.view))
+        grid = grid_values(ceil_div(rows, WARP), 1, 1, operand.view.own_batch)
         arrays = {"a": matrix_values(statistics), "b": [matrix_values(factor)]}
         values = {
             "problem": {**arrays, "m": rows, "n": spans, "k": problem.k},

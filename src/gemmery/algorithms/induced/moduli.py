@@ -8,6 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from gemmery.kernels.source import define_struct
+from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import C64, C128, F64, DType
 
 _REAL = (256, 255, 253, 251, 247, 241, 239, 233, 229, 227, 223, 217, 211, 199)
@@ -68,7 +69,7 @@ def cutting_tables(element: DType) -> str:
 def combining_tables(element: DType) -> str:
     """For combine.cuh. Weights go by part, then by modulus, then by limb, the lowest first."""
     moduli, whole = MODULI[element], product_of(element)
-    count = -(-whole.bit_length() // LIMB_BITS)
+    count = ceil_div(whole.bit_length(), LIMB_BITS)
 
     def limbs(value: int) -> list[int]:
         return [value >> LIMB_BITS * limb & (1 << LIMB_BITS) - 1 for limb in range(count)]

@@ -36,8 +36,7 @@ class Pieces:
     def __init__(self, problem: Problem) -> None:
         a, b = problem.a, problem.bs[0]
         if len(problem.bs) == 1 and problem.product.swaps and _is_narrow(b) and not _is_narrow(a):
-            outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
-            problem = problem.with_arrays(b, [a], outs, args)
+            problem = problem.swapped()
         self.problem, self.is_exact = problem, len(problem.bs) == 1 and _is_narrow(problem.a)
         self.piece: DType = problem.a.view.dtype if self.is_exact else F16
 

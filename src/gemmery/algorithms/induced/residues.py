@@ -95,8 +95,7 @@ class Residues:
         """Of each plane."""
         self.span = _span(problem.k, MAX_K)
         if problem.outs[0].inner_axis == -2 and problem.product.swaps and len(problem.bs) == self.parts:
-            outs, args = ([view.transposed for view in views] for views in (problem.outs, problem.args))
-            problem = problem.with_arrays(problem.bs[0], [problem.a] * self.parts, outs, args)
+            problem = problem.swapped()
         self.problem = problem
 
     def scalings(self) -> tuple[Scaling, Scaling]:

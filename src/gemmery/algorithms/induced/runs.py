@@ -8,6 +8,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from gemmery.expr.program import Program
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.functions import Functions
 from gemmery.kernels.launch import Launch
 from gemmery.kernels.parameters import gather_values, grid_struct, grid_values, matrix_values, problem_struct
@@ -18,10 +19,10 @@ from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.dtypes import DType, compute_type
 from gemmery.problem.epilogue_types import epilogue_types
 from gemmery.problem.problem import Operand, Problem
-from gemmery.problem.view import View
+from gemmery.problem.view import SECTOR, View
 
 FOLDER = "../algorithms/induced"
-WARP, WARPS, SECTOR = 32, 4, 32
+WARPS = 4
 
 
 class Reader(NamedTuple):
@@ -41,13 +42,8 @@ def sector_lanes(view: View) -> int:
     return 1 if view.inner_axis == -1 else min(8, SECTOR // view.dtype.size)
 
 
-def own_batch(view: View) -> list[int]:
-    """Without what is broadcast."""
-    return [extent if stride else 1 for extent, stride in zip(view.shape[:-2], view.strides, strict=False)]
-
-
 def elements_of(view: View) -> int:
-    return math.prod(own_batch(view)) * view.shape[-2] * view.shape[-1]
+    return math.prod(view.own_batch) * view.shape[-2] * view.shape[-1]
 
 
 @lru_cache(maxsize=256)
@@ -115,7 +111,7 @@ def reading_launch(
 
     `more` may give those three, and the kernel's other parameters.
     """
-    view, batch, given = operand.view, own_batch(operand.view), dict(more)
+    view, batch, given = operand.view, operand.view.own_batch, dict(more)
     constants = tuple(_constants(reader, operand, problem.element).items())
     source = _source(reader, constants, operand.function, len(batch), problem.numbers)
     (m, k), width = view.shape[-2:], given.pop("width", view.shape[-1])
@@ -123,7 +119,6 @@ def reading_launch(
     grid = grid_values(ceil_div(given["rows"], WARPS * reader.row_lanes), ceil_div(width, given["span"]), 1, batch)
     arrays = {"a": matrix_values(view), "b": [matrix_values(target)], "arrays": [scales and matrix_values(scales)]}
     if operand.gather:
-        own = gather_values(operand.gather)
-        arrays["gathers"] = [own | {"address": own["address"]._replace(offset=operand.gather.indices.offset)}]
+        arrays["gathers"] = [gather_values(operand.gather)]
     values = {"problem": {**arrays, "m": m, "n": width, "k": k}, "grid": grid, **given}
     return Launch(source, source.params.pack(values), grid["tiles"], WARPS * WARP)

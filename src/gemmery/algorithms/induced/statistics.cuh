@@ -40,13 +40,6 @@ DEVICE void merge(Summary& summary, const Summary& other) {
   for (int i = 0; i < FACTS; ++i) summary[i] = max_of(summary[i], other[i]);
 }
 
-template <class T> DEVICE T from_lane(T value, u32 other) {
-  auto words = bit_cast<Bits<T>>(value);
-#pragma unroll
-  for (u32& word : words.at) word = ptx::shuffle(word, other);
-  return bit_cast<T>(words);
-}
-
 DEVICE void merge_lanes(Summary& summary) {
 #pragma unroll 1
   for (u32 distance = 1; distance < WARP; distance *= 2) merge(summary, from_lane(summary, lane() ^ distance));

@@ -76,12 +76,7 @@ template <Kind KIND, class T> struct Fold {
   // Over the lanes whose numbers differ only in the bits from FIRST up to END. The whole warp calls it.
   template <u32 FIRST, u32 END> static DEVICE State across_lanes(State state) {
 #pragma unroll
-    for (u32 distance = FIRST; distance < END; distance *= 2) {
-      auto other = bit_cast<Bits<State>>(state);
-#pragma unroll
-      for (u32& word : other.at) word = ptx::shuffle(word, lane() ^ distance);
-      state = merge(state, bit_cast<State>(other));
-    }
+    for (u32 distance = FIRST; distance < END; distance *= 2) state = merge(state, from_lane(state, lane() ^ distance));
     return state;
   }
 

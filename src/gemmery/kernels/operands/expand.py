@@ -37,8 +37,7 @@ class Expansion(Pack):
         coded = self.source.coded
         assert coded
         target = self.target.transposed if coded.transposed else self.target
-        *batch, rows, columns = target.shape
-        batch = [extent if stride else 1 for extent, stride in zip(batch, target.strides, strict=False)]
+        batch, (rows, columns) = target.own_batch, target.shape[-2:]
         load = Load.of([self.source], target.dtype)
         source = _source(load, target.dtype, coded.order.dtype if coded.order else None, len(batch))
         grid = grid_values(ceil_div(rows, BAND_ROWS), ceil_div(columns, COLUMNS), 1, batch)

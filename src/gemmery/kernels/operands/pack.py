@@ -110,8 +110,7 @@ def _launch(pack: Pack, problem: Problem, arch: int) -> Launch:
     source_view, target = pack.source.view, pack.target
     load = replace(Load.of([pack.source], pack.writer.reads), grain=0, scale=F32)
     tile = _tile(load, target.inner_axis == -1)
-    *batch, rows, k = source_view.shape
-    batch = [extent if stride else 1 for extent, stride in zip(batch, target.strides, strict=False)]
+    batch, (rows, k) = target.own_batch, source_view.shape[-2:]
     source = _source(load, tile, pack.writer, len(batch), problem.compute, problem.numbers, arch)
     # The planes' padding along K must be written too, as zeros.
     width = target.shape[-1] // pack.writer.planes

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gemmery.kernels.cost import Constants, Features, Situation, TileCost, soft_max
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.operands.shared_tile import BANK_ROW
+from gemmery.problem.view import SECTOR
 
 if TYPE_CHECKING:
     from gemmery.kernels.mainloops.streaming.spec import StreamingSpec
-
-WARP, SECTOR = 32, 32
 
 
 def features(spec: StreamingSpec) -> dict[str, float]:

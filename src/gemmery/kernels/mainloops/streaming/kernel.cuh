@@ -58,12 +58,7 @@ DEVICE void add_across_k(Accumulators& accumulators) {
   using Sum = Operands::Accumulator;
 #pragma unroll
   for (u32 distance = 1; distance < Pipeline::SUMMED_LANES; distance *= 2)
-    accumulators.each([&](int, Sum& own) {
-      auto other = bit_cast<Bits<Sum>>(own);
-#pragma unroll
-      for (u32& word : other.at) word = ptx::shuffle(word, lane() ^ distance * Pipeline::K_LANE_STRIDE);
-      own += bit_cast<Sum>(other);
-    });
+    accumulators.each([&](int, Sum& own) { own += from_lane(own, lane() ^ distance * Pipeline::K_LANE_STRIDE); });
   if constexpr (WARPS_K > 1) {
     constexpr u32 HOLDERS = WARP / Pipeline::SUMMED_LANES, STRIDE = Pipeline::K_LANE_STRIDE;
     const u32 holder = lane() % STRIDE + lane() / (STRIDE * Pipeline::SUMMED_LANES) * STRIDE;

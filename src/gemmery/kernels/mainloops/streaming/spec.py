@@ -11,6 +11,7 @@ from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features, Shape, Situation, Terms, TileCost
 from gemmery.kernels.epilogue.lane_store import LaneStore
 from gemmery.kernels.epilogue.reduce import BLOCK_COLUMNS
+from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.layouts import register_type
 from gemmery.kernels.mainloops.streaming import cost
 from gemmery.kernels.mainloops.warp_instructions import Instruction
@@ -20,7 +21,6 @@ from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, Exchange, KernelS
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
 
-WARP = 32
 THREADS = 128
 """Of a block that holds several teams."""
 WORKING_REGISTERS = 36

@@ -10,9 +10,7 @@ from gemmery.kernels.cost import Constants, Features, Situation, Terms, TileCost
 from gemmery.kernels.epilogue.base import Epilogue
 from gemmery.kernels.epilogue.fragment_store import FragmentStore
 from gemmery.kernels.operands.shared_tile import BANK_ROW
-
-SECTOR = 32
-"""Bytes: the minimum that the L2 cache moves."""
+from gemmery.problem.view import SECTOR
 
 
 def tile_cost(kernels: Features, situation: Situation, constants: Constants, epilogue: Epilogue) -> TileCost:
