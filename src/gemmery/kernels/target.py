@@ -14,6 +14,7 @@ BLACKWELL = 100
 OLDEST = 70
 MEMORY_SPEEDS = (2040, 3350, 4810)
 """GB/s, of an H100 PCIe, an H100 SXM and an H200. They are few, so that kernels can be compiled ahead for all."""
+_STRONG_F64 = (70, 80, 90, 100)
 
 # The shared memory that a block may have, in KiB, and the multiprocessors of a typical card.
 _ARCHITECTURES = {
@@ -43,6 +44,12 @@ class Target:
     shared_bytes: int
     memory_speed: int = MEMORY_SPEEDS[-1]
     """The nearest of MEMORY_SPEEDS on Hopper. The cost model has no other architecture's rates to set it against."""
+    cut_down: bool = False
+    """Whether it lacks its architecture's f64 rate, as the H800 and the H20 do."""
+
+    def for_card(self, name: str) -> Target:
+        """Only its name tells a full Hopper from a cut-down one."""
+        return replace(self, cut_down=self.arch == HOPPER and not re.search("H[12]00", name))
 
     def with_memory(self, gigabytes_per_second: float) -> Target:
         nearest = min(MEMORY_SPEEDS, key=lambda each: abs(each - gigabytes_per_second))
@@ -74,6 +81,15 @@ class Target:
     @property
     def has_wgmma(self) -> bool:
         return self.arch == HOPPER
+
+    @property
+    def has_strong_f64(self) -> bool:
+        return self.arch in _STRONG_F64 and not self.cut_down
+
+    @property
+    def sums_f32_in_f64(self) -> bool:
+        """Whether its f64 tensor cores are faster than its f32 multiply-adds."""
+        return self.arch == HOPPER and self.has_strong_f64
 
     @property
     def resident_threads(self) -> int:

@@ -25,9 +25,8 @@ MIN_SIDE = 32
 """With a smaller M or N, the guard's pass over the other operand takes as long as the native product."""
 HOST_CYCLES = 8000
 """What a launch costs the host. Outside a graph, the GPU waits for that."""
-STRONG_F64 = (70, 80, 90, 100)
 WEAK_F64_RATE = 2
-"""The multiply-adds in a cycle of one multiprocessor of any other architecture. The cost model has Hopper's rate."""
+"""The multiply-adds in a cycle of one multiprocessor where f64 is weak. The cost model has Hopper's rate."""
 
 Chooser = Callable[[Problem, Config], Choice]
 
@@ -52,7 +51,7 @@ def _natively(recipe: Recipe[Choice], problem: Problem) -> None:
 
 
 def _native_cycles(problem: Problem, recipe: Recipe[Choice], target: Target) -> float:
-    if problem.compute is not F64 or target.arch in STRONG_F64:
+    if problem.compute is not F64 or target.has_strong_f64:
         return recipe.cycles
     work = problem.matrices * problem.m * problem.n * problem.k * len(problem.bs) * (1 + bool(problem.element.part))
     return max(recipe.cycles, work / (1 + problem.product.is_symmetric) / (WEAK_F64_RATE * target.sms))
@@ -60,14 +59,14 @@ def _native_cycles(problem: Problem, recipe: Recipe[Choice], target: Target) -> 
 
 def choose_induced(problem: Problem, config: Config, target: Target, choose: Chooser) -> Choice:
     """A Config is for the products of the pieces where those pay and it fits them, and otherwise for the native one."""
-    unasked = Config()
+    unasked, constants = Config(), fitted(target.memory_speed)
 
     def native(asked: Config) -> Recipe[Choice]:
-        _natively(recipe := Recipe(lambda part: choose(part, asked), fitted()), problem)
+        _natively(recipe := Recipe(lambda part: choose(part, asked), constants), problem)
         return recipe
 
     def emulated(asked: Config, plain: Recipe[Choice]) -> Recipe[Choice]:
-        recipe = Recipe(lambda part: choose(part, asked), fitted())
+        recipe = Recipe(lambda part: choose(part, asked), constants)
 
         def natively() -> None:
             recipe.choose = lambda part: choose(part, unasked)

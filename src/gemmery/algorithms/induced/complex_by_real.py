@@ -14,9 +14,7 @@ from gemmery.algorithms.induced.recipe import Recipe
 from gemmery.algorithms.induced.runs import FOLDER, Reader, elements_of, reading_launch, sector_lanes
 from gemmery.algorithms.induced.workspace import Slot, bytes_of, plane_bytes, planes_like
 from gemmery.kernels.epilogue.pairs import are_pairs
-from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.launch import Launch
-from gemmery.kernels.mainloops.base import SHORT_LINE
 from gemmery.kernels.parameters import problem_struct
 from gemmery.kernels.schedulers.ends import ENDS, ends_values
 from gemmery.kernels.schedulers.rectangular import helper_definitions
@@ -24,13 +22,11 @@ from gemmery.kernels.schema import Address, Struct
 from gemmery.kernels.source import Source, define_struct
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.complex_values import CONJUGATED_PARTS
-from gemmery.problem.dtypes import F32, I64
+from gemmery.problem.dtypes import I64
 from gemmery.problem.problem import Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS, WORKSPACE, View
 
 THREADS = 128
-REUSE_THAT_REPAYS_TRANSPOSING = 1536
-"""An f32 A with lines across K measured 3.5% faster, which repays its copy if it meets so many columns."""
 
 
 def with_paired_sink(problem: Problem) -> Problem:
@@ -42,8 +38,6 @@ def with_paired_sink(problem: Problem) -> Problem:
 
 def _reads_a_in_place(problem: Problem) -> bool:
     a = problem.a
-    if problem.compute is F32 and min(problem.m, problem.n) >= REUSE_THAT_REPAYS_TRANSPOSING:
-        return False
     is_plain = a.view.dtype is problem.element and a.function in (None, CONJUGATED_PARTS) and not a.gather
     return is_plain and a.view.is_contiguous(-1)
 
@@ -62,24 +56,17 @@ def _oriented(problem: Problem) -> Problem:
 
 
 def _layouts(problem: Problem, in_place: bool) -> list[View | None]:
-    """Of the planes of A, unless it is read in place, and of each B.
-
-    f32 is multiplied fastest with lines across K, and f64 with lines along it.
-    """
-    part, found = problem.compute, list[View | None]()
-    for index, operand in enumerate((problem.a, *problem.bs[::2])):
-        rows = operand.view.shape[-2]
-        inner = -2 if part is F32 and rows >= SHORT_LINE else -1
-        found.append(planes_like(operand.view, 1 + bool(index), part, rows, 2 * problem.k, inner))
-    return [None if in_place else found[0], *found[1:]]
+    """Of the planes of A, unless it is read in place, and of each B."""
+    a, *bs = (
+        planes_like(operand.view, 1 + bool(index), problem.compute, operand.view.shape[-2], 2 * problem.k)
+        for index, operand in enumerate((problem.a, *problem.bs[::2]))
+    )
+    return [None if in_place else a, *bs]
 
 
 def _lay_out(recipe: Recipe[Any], problem: Problem, operand: Operand, planes: View, sign: int) -> None:
-    view, k_major = operand.view, planes.inner_axis == -1
-    row_lanes = sector_lanes(view) if k_major else WARP if view.inner_axis == -2 else 8
-    length = WIDEST_ACCESS // problem.element.size if k_major else 4
-    own = define_struct("Own", {"PLANES": planes.shape[0], "K_MAJOR": k_major})
-    reader = Reader("complex_parts", length, row_lanes, own)
+    view, own = operand.view, define_struct("Own", {"PLANES": planes.shape[0]})
+    reader = Reader("complex_parts", WIDEST_ACCESS // problem.element.size, sector_lanes(view), own)
     more = {"plane_stride": plane_bytes(planes), "sign": sign}
     launch = reading_launch(reader, problem, operand, planes.at(0, 0), more=more)
     recipe.run(launch, elements_of(view) * view.dtype.size + bytes_of(planes))

@@ -24,12 +24,6 @@ KERNEL(Params) {
       pairs[i] = {run[i][plane], params.sign < 0 ? -second : second};
     }
     const u64 target = address_of(problem.b[0], work.batch, row, 2 * k) + plane * params.plane_stride;
-    if constexpr (Own::K_MAJOR) {
-      ptx::store_global(target, pairs);  // A run may end in its line's padding.
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2 * Runs::LENGTH; ++i)
-        if (k + i / 2 < problem.k) ptx::store_global(target + i * problem.b[0].column_stride, pairs[i / 2][i % 2]);
-    }
+    ptx::store_global(target, pairs);  // A run may end in its line's padding.
   }
 }

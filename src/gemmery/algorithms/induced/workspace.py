@@ -8,9 +8,9 @@ from gemmery.problem.problem import Operand
 from gemmery.problem.view import View
 
 
-def planes_like(source: View, count: int, element: DType, rows: int, k: int, inner: int = -1) -> View:
+def planes_like(source: View, count: int, element: DType, rows: int, k: int) -> View:
     """So many packed matrices for each of the source's, along a new first axis."""
-    return packed_like(source.laid_out((count, *source.shape), (1, *source.strides)), element, rows, k, inner)
+    return packed_like(source.laid_out((count, *source.shape), (1, *source.strides)), element, rows, k, -1)
 
 
 def plane_bytes(planes: View) -> int:

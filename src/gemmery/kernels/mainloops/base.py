@@ -19,6 +19,7 @@ SHORT_LINE = 64
 """With fewer rows than this, lines along M or N would be mostly padding."""
 THRESHOLDS = (1, 2, SHORT_LINE, REUSE_THAT_REPAYS)
 """Every size at which a mainloop takes an operand differently. Problems between two of them share their approaches."""
+NO_TRUE_F32 = 'its tensor cores take float32 only with precision="tf32" or "bf16x6"'
 
 Spec = TypeVar("Spec", bound=KernelSpec)
 
@@ -75,11 +76,9 @@ class Mainloop(ABC):
         """The kernels that obey the Config and are worth an estimate."""
 
 
-def tensor_core_elements(problem: Problem) -> tuple[DType, DType] | str:
+def tensor_core_elements(problem: Problem) -> tuple[DType, DType]:
     """For instructions that take two operands of one type, and no fp8."""
     a = problem.a.view.dtype
-    if a is dtypes.F32 and problem.precision != "tf32":
-        return 'tensor cores take float32 only with precision="tf32" or "bf16x6"'
     return (dtypes.F16, dtypes.F16) if a in dtypes.FP8 else (a, a)
 
 

@@ -16,6 +16,20 @@ template <class Operand> DEVICE u32 tile_offset(u32 mn, u32 k) {
   return (along / Operand::LINE * Operand::LINES + line) * Operand::PITCH + (within ^ swizzle);
 }
 
+// A thread's addresses in a tile, by their distance from its first element.
+//
+// Padded lines are whole, so those addresses differ by constants. The compiler would keep each in a register.
+template <class Operand> struct Places {
+  static constexpr bool PADDED = Operand::PITCH > Operand::LINE * sizeof(typename Operand::Element);
+  u32 tile, mn, k, first;
+
+  DEVICE Places(u32 tile, u32 mn, u32 k) : tile(tile), mn(mn), k(k), first(tile + tile_offset<Operand>(mn, k)) {}
+  DEVICE u32 at(u32 down, u32 along) const {
+    if constexpr (PADDED) return first + tile_offset<Operand>(down, along);
+    else return tile + tile_offset<Operand>(mn + down, k + along);
+  }
+};
+
 // An address in a K-major tile, moved down by a multiple of 8 lines and along by `k`, whose bits its own K must lack.
 // The tile starts the swizzle anew, so a move along the line is one exclusive or.
 template <class Operand> DEVICE u32 moved(u32 address, u32 down, u32 k) {
@@ -92,16 +106,10 @@ template <class Operand, int COPIERS> struct Copier {
       if (i > 0 && i % ACROSS == 0) line += PASS * outer_stride;
       return (Operand::GATHERED ? line + pick(i) * pick_stride : line) + along(i) * inner_stride;
     };
-    auto offset = [](u32 first_row, u32 x, u32 y) {
-      return tile_offset<Operand>(first_row + (INNER_IS_K ? y : x), INNER_IS_K ? x : y);
-    };
-    // Padded lines are whole, so a thread's places differ by constants. The compiler would keep each in a register.
-    constexpr bool PADDED = Operand::PITCH > Operand::LINE * sizeof(Element);
-    u32 own = tile + offset(part * Operand::EXTENT, inner, outer);
-    if constexpr (PADDED) ptx::pin(own);
+    Places<Operand> places(tile, part * Operand::EXTENT + (INNER_IS_K ? outer : inner), INNER_IS_K ? inner : outer);
+    if constexpr (Places<Operand>::PADDED) ptx::pin(places.first);
     auto target = [&](int i, int element) {
-      if constexpr (PADDED) return own + offset(0, along(i) + element, down(i));
-      else return tile + offset(part * Operand::EXTENT, inner + along(i) + element, outer + down(i));
+      return INNER_IS_K ? places.at(down(i), along(i) + element) : places.at(along(i) + element, down(i));
     };
 
     if constexpr (Operand::ASYNC) {

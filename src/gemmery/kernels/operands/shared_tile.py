@@ -35,10 +35,12 @@ class SharedTile(NamedTuple):
         return SharedTile(element, k_major, extent, depth, parts, line_bytes, 0, unit)
 
     @staticmethod
-    def padded(element: DType, k_major: bool, extent: int, depth: int, parts: int = 1) -> SharedTile:
-        """With whole lines, each shifted by one access against the one before."""
+    def padded(
+        element: DType, k_major: bool, extent: int, depth: int, parts: int = 1, unit: int = WIDEST_ACCESS
+    ) -> SharedTile:
+        """With whole lines, each shifted by one unit against the one before."""
         line_bytes = (depth if k_major else extent * parts) * element.size
-        return SharedTile(element, k_major, extent, depth, parts, line_bytes, WIDEST_ACCESS)
+        return SharedTile(element, k_major, extent, depth, parts, line_bytes, unit)
 
     @property
     def line(self) -> int:

@@ -61,7 +61,7 @@ class Gpu:
             raise DeviceError(f"{self.name} is sm_{arch}, and gemmery needs sm_{OLDEST} (Volta) or later")
         sizes = self._attribute("MULTIPROCESSOR_COUNT"), self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         bits_a_millisecond = 2 * self._attribute("MEMORY_CLOCK_RATE") * self._attribute("GLOBAL_MEMORY_BUS_WIDTH")
-        self.target = Target(arch, *sizes).with_memory(bits_a_millisecond / 8e6)
+        self.target = Target(arch, *sizes).with_memory(bits_a_millisecond / 8e6).for_card(self.name)
         self.context = check(cuda.cuDevicePrimaryCtxRetain(self._device), "to make a context")
         self._context_id = -1
         self.has_memory_pools = bool(self._attribute("MEMORY_POOLS_SUPPORTED"))

@@ -44,13 +44,14 @@ template <class Operand> struct Fragments {
   // RUN values in a row lie side by side in shared memory. fp8 weights are widened only here, to A's type.
   DEVICE void load_plainly(u32 tile, u32 mn, u32 k) {
     using Run = Vector<Element, Operand::RUN>;
+    const Places<Operand> places(tile, mn + Operand::mn(lane(), 0), k + Operand::k(lane(), 0));
 #pragma unroll
     for (int t = 0; t < TILES; ++t) {
       Vector<Vector<A::Element, Operand::RUN>, VALUES / Operand::RUN> runs;
 #pragma unroll
       for (int v = 0; v < VALUES; v += Operand::RUN)
-        runs[v / Operand::RUN] = convert_all<A::Element>(ptx::load_shared<Run>(
-            tile + tile_offset<Operand>(mn + t * Operand::SPAN + Operand::mn(lane(), v), k + Operand::k(lane(), v))));
+        runs[v / Operand::RUN] = convert_all<A::Element>(
+            ptx::load_shared<Run>(places.at(t * Operand::SPAN + Operand::mn(0, v), Operand::k(0, v))));
       tiles[t] = bit_cast<Fragment>(runs);
     }
   }

@@ -1,4 +1,7 @@
-"""The mma mainloop: mma.sync on the tensor cores of every GPU."""
+"""The mma mainloop: mma.sync on the tensor cores of every GPU.
+
+Where the f64 tensor cores are faster than f32 multiply-adds, true f32 runs on them too, widened in registers.
+"""
 
 from __future__ import annotations
 
@@ -10,34 +13,25 @@ import numpy as np
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features
 from gemmery.kernels.layouts import register_type
-from gemmery.kernels.mainloops.base import REUSE_THAT_REPAYS, legal, tensor_core_elements
+from gemmery.kernels.mainloops.base import NO_TRUE_F32, REUSE_THAT_REPAYS, legal, tensor_core_elements
 from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
 from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS
 from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
 from gemmery.kernels.spec import KernelSpec, Parts
-from gemmery.problem.dtypes import HALVES, DType
+from gemmery.problem.dtypes import F32, F64, HALVES, DType
 from gemmery.problem.problem import Problem
-
-LINE_ADDRESS_REGISTERS = 24
 
 
 class MmaSpec(MultistageSpec):
     name = "mma"
 
     def register_type(self) -> str:
-        return register_type(self.instruction.operand, True)
-
-    @property
-    def spare_registers(self) -> int:
-        """In a long step of f64, each line across K takes an address of its own."""
-        is_long = self.tile[2] >= 32 and self.operands.a.element.size == 8
-        across = sum(not load.k_major for load in (self.operands.a, self.operands.b))
-        return super().spare_registers - LINE_ADDRESS_REGISTERS * across * is_long
+        return register_type(self.operands.a.element, True)
 
     def uses_ldmatrix(self, side: int) -> bool:
         """It gives four lanes one line of 16 bytes, and transposes only 16-bit elements."""
         load, in_quads = self.operands[side], self.fragment(side).element(4, 0) == (1, 0)
-        as_is = load.element is self.instruction.operand
+        as_is = load.element is self.operands.a.element
         return in_quads and as_is and (load.element.size <= 2 or (load.element.size == 4 and load.k_major))
 
     def shared_tile(self, side: int) -> SharedTile:
@@ -45,9 +39,10 @@ class MmaSpec(MultistageSpec):
         # A plain load of wide elements takes 32 bytes from each of four lines.
         unit = 32 if load.element.size >= 4 and not self.uses_ldmatrix(side) else 16
         k_major = load.k_major or load.element.size == 1  # Bytes are transposed on the way in, not by every warp.
-        return SharedTile.swizzled(
-            load.element, k_major, self.tile[side], self.tile[2], self.operands.count(side), unit
-        )
+        sizes = self.tile[side], self.tile[2], self.operands.count(side)
+        # A swizzle takes registers for addresses, which wide accumulators leave too few of.
+        is_padded = load.element.size == 4 or (load.element.size == 8 and not k_major)
+        return (SharedTile.padded if is_padded else SharedTile.swizzled)(load.element, k_major, *sizes, unit)
 
     def thread_copy(self, side: int) -> ThreadCopy:
         return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch)
@@ -56,6 +51,7 @@ class MmaSpec(MultistageSpec):
         own = constants.mma
         rate = np.where(kernels.size == 8, np.where(kernels.depth == 4, own.short_f64_rate, own.f64_rate), own.rate)
         issue = kernels.math / rate + own.widening * kernels.widened + own.rounding * kernels.rounded
+        issue = issue + own.doubling * kernels.doubled
         return issue, own.shared * kernels.fragment_bytes
 
     def macros(self) -> dict[str, str]:
@@ -98,6 +94,12 @@ class Mma(Multistage):
     def candidates(self, parts: Parts, config: Config) -> Sequence[KernelSpec] | str:
         element, target = parts.operands.a.element, parts.target
         accumulator = config.accumulator or parts.operands.accumulator.name
+        if element is F32 and not parts.operands.tf32:
+            if not target.sums_f32_in_f64:
+                return NO_TRUE_F32
+            if config.accumulator not in (None, F64.name) or parts.operands.promoted:
+                return "it sums float32 only in float64, and with no block scales"
+            element, accumulator = F64, F64.name
         wanted = element, accumulator
         known = [i for i in MMA_INSTRUCTIONS if (i.operand, i.accumulator.name) == wanted and i.since <= target.arch]
         if not known:

@@ -81,7 +81,7 @@ class MultistageSpec(KernelSpec):
                 "each thread, which is more than a block can hold: use a smaller tile"
             )
         adds_parts = self.operands.promoted or self.scheduler.splits_in_cluster
-        if adds_parts and self.instruction.accumulator is not self.operands.accumulator:
+        if adds_parts and self.instruction.accumulator.size < self.operands.accumulator.size:
             yield "promotion, and a cluster that splits K, need a float32 accumulator"
         if isinstance(self._store, str):
             yield self._store
@@ -141,7 +141,7 @@ class MultistageSpec(KernelSpec):
         """An estimate, which sets how many blocks the compiler must leave room for."""
         (m, n, _), (span_m, span_n, _) = self.warp_tile, self.instruction.span
         values = m // span_m * self.instruction.a.values + n // span_n * self.operands.bs * self.instruction.b.values
-        fragments = 2 * values * self.operands.a.element.size // 4
+        fragments = values * (self.operands.a.element.size + self.instruction.operand.size) // 4
         scales = BLOCK_SCALE_REGISTERS * self.operands.block_scaled
         return round_up(self.accumulator_registers + fragments + WORKING_REGISTERS + self.copy_registers + scales, 8)
 
@@ -185,14 +185,14 @@ class MultistageSpec(KernelSpec):
 
     @property
     def exchange(self) -> Exchange:
-        each = self.warp_tile[0] * self.warp_tile[1] * self.operands.bs // WARP * self.operands.accumulator.size
+        each = self.warp_tile[0] * self.warp_tile[1] * self.operands.bs // WARP * self.instruction.accumulator.size
         return Exchange(1, self.threads * round_up(each, WIDEST_ACCESS), self.target.shared_bytes - WIDEST_ACCESS)
 
     # ---- Cost
 
     def tile_features(self) -> dict[str, float]:
         operands, (warp_m, warp_n, warp_k) = self.operands, self.warp_tile
-        size, warps = operands.a.element.size, self.threads // WARP
+        size, warps = self.instruction.operand.size, self.threads // WARP
         fragments = warps * (warp_m + warp_n * operands.bs) * warp_k
         return super().tile_features() | {
             "crowds": True,
@@ -200,8 +200,9 @@ class MultistageSpec(KernelSpec):
             "size": size,
             "depth": self.instruction.shape[2],
             "math": math.prod(self.tile) * operands.bs * size,
-            "fragment_bytes": fragments * size,
+            "fragment_bytes": fragments * operands.a.element.size,
             "rounded": fragments * operands.tf32,
+            "doubled": fragments * (size > operands.a.element.size),
             "widened": (operands.b.element is not operands.a.element) * warps * warp_n * warp_k * operands.bs,
             "copies": self.copy_accesses(),
             "synchronous": not self.copies_asynchronously,
@@ -254,7 +255,7 @@ class MultistageSpec(KernelSpec):
         """What fragments.cuh needs."""
         fragment, tile = self.fragment(side), self.shared_tile(side)
         definitions: Definitions = {
-            "Fragment": f"Vector<{self.register_type()}, {fragment.registers(self.instruction.operand)}>",
+            "Fragment": f"Vector<{self.register_type()}, {fragment.registers(self.operands.a.element)}>",
             "VALUES": fragment.values,
             "SPAN": fragment.extent[0],
             "TILES": self.warp_tile[side] // fragment.extent[0],

@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 from gemmery.kernels import tma
 from gemmery.kernels.config import Config, Triple
-from gemmery.kernels.mainloops.base import Mainloop, is_changed, legal, tensor_core_elements
+from gemmery.kernels.mainloops.base import NO_TRUE_F32, Mainloop, is_changed, legal, tensor_core_elements
 from gemmery.kernels.mainloops.warpgroup_instructions import INSTRUCTIONS, ROWS
 from gemmery.kernels.mainloops.wgmma.spec import WgmmaSpec
 from gemmery.kernels.operands.shared_tile import BANK_ROW
 from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.kernels.target import Target
-from gemmery.problem.dtypes import F64, FP8, DType
+from gemmery.problem.dtypes import F32, F64, FP8, DType
 from gemmery.problem.problem import Operand, Problem
 
 
@@ -64,6 +64,8 @@ class Wgmma(Mainloop):
         a, b = problem.a.view.dtype, problem.bs[0].view.dtype
         if a is F64:
             return "it has no float64 instruction"
+        if a is F32 and problem.precision != "tf32":
+            return NO_TRUE_F32
         return (a, b) if a in FP8 and (a, b) in INSTRUCTIONS else tensor_core_elements(problem)
 
     def inner_axis(self, problem: Problem, side: int, element: DType) -> int:
