@@ -3,9 +3,11 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from harness import Backend, guarded, holding, numpy_type, wide
+from harness import Backend, guarded, holding, job_of, numpy_type, wide
 
 import gemmery as gm
+from gemmery.kernels.target import Target
+from gemmery.selection.select import select
 
 
 def tensor_cores(k):
@@ -131,3 +133,21 @@ def test_the_bound_on_modelled_tensor_cores(rng, name, terms, bits):
                 on_modelled_tensor_cores(a[:, i : i + step], b[i : i + step], terms, bits) for i in range(0, k, step)
             ]
             assert_within_bound(np.sum(parts, axis=0, dtype=np.float32), a, b, c, 0)
+
+
+@pytest.mark.parametrize(
+    ("card", "accumulator"),
+    [("NVIDIA H100 PCIe", "float64"), ("GH200", "float64"), ("H800", "float32"), ("H20", "float32")],
+)
+def test_f32_is_summed_in_f64_only_where_that_is_fast(card, accumulator):
+    a = np.empty((2048, 2048), np.float32)
+    (choice,) = select(job_of(gm.matmul, a, a[::-1]), None, Target.named("sm_90").for_card(card))
+    assert choice.config.accumulator == accumulator
+
+
+def test_f32_summed_in_f64_keeps_a_term_that_f32_drops(kernels):
+    a, b = np.zeros((64, 64), np.float32), np.ones((64, 64), np.float32)
+    a[:, [0, 20, 40]] = 2**30, 1, -(2**30)
+    for accumulator, expected in (("f64", 1), ("f32", 0)):
+        config = gm.Config(accumulator=accumulator, tile=(64, 64, 32), warps=(2, 2, 1), split_k=1)
+        assert (kernels.matmul(a, b, config=config) == expected).all()

@@ -49,6 +49,22 @@ def test_layouts_and_conjugations(backend, rng, dtype):
         assert_guards_intact(out)
 
 
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_few_rows_by_a_large_matrix_copy_nothing(backend, rng, dtype):
+    cases = itertools.product((((), 1), ((2,), 3)), (False, True), (False, True))
+    for (batch, rows), flips_a, flips_b in breadth(backend, cases, 3):
+        a, b = gaussian(rng, (*batch, rows, 37), dtype), gaussian(rng, (*batch, 37, 71), dtype, pad=1)
+        out, bias = gaussian(rng, (*batch, rows, 71), dtype), gaussian(rng, (71,), dtype)
+        expected = 1j * (a.conj() if flips_a else a) @ (b.conj() if flips_b else b) + 2 * out + bias
+        operands = conjugated(a) if flips_a else a, conjugated(b) if flips_b else b
+        keywords = {"alpha": 1j, "beta": 2, "c": out, "out": out, "epilogue": lambda s, x: s + x, "args": (bias,)}
+        backend.matmul(*operands, **keywords)
+        assert_equal(out, expected)
+        assert_guards_intact(out)
+        with gm.device("emulator"):
+            assert gm.plan(gm.matmul, *operands).workspace_bytes < b.nbytes / 2
+
+
 def test_batches_vectors_and_empty_products(backend, rng):
     shapes = [((2, 1, 5, 6), (3, 6, 4)), ((6,), (2, 6, 4)), ((5, 0), (0, 4)), ((6,), (6,)), ((0, 6), (6, 4))]
     for of_a, of_b in breadth(backend, shapes, 2):

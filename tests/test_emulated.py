@@ -12,6 +12,7 @@ from numpy.lib.stride_tricks import as_strided
 
 import gemmery as gm
 from gemmery.algorithms.induced import recipe, residues
+from gemmery.kernels import gate
 from gemmery.kernels.target import Target
 from gemmery.runtime.cuda import compiler
 from gemmery.runtime.memo import MEMO
@@ -214,6 +215,14 @@ def test_symmetric_and_hermitian_results(kernels, at_any_size, rng):
         assert_emulated(out, wide(a) @ wide(a).conj().T)
         assert (out == out.conj().T).all()
         assert_guards_intact(out)
+
+
+def test_a_launch_behind_the_guard_loops_over_its_tiles(kernels, at_any_size, rng, monkeypatch):
+    monkeypatch.setattr(gate, "MAX_LOOPING_BLOCKS", 2)
+    a, b = pair(rng, ("bf16", "f32"), n=300)
+    b[0, 0] = np.inf
+    assert [launch.blocks for launch in launches_of(gm.matmul, a, b, **EMULATED) if launch.loops] == [2]
+    assert both_ways(kernels, a, b)[1]
 
 
 def test_on_mma(kernels, at_any_size, rng):

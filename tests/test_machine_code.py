@@ -63,13 +63,13 @@ def is_used_early(instructions, labels, start):
 
 @needs_nvrtc
 @pytest.mark.skipif(not NVDISASM, reason="needs the package nvidia-cuda-nvdisasm")
-@pytest.mark.parametrize("split_k", [1, 2])
+@pytest.mark.parametrize(("dtype", "split_k"), [("f8", 1), ("f8", 2), ("f4", 1)])
 @pytest.mark.parametrize(
     ("tile", "warps"), [(tile, warps) for tile, warps in Mma.tiles if tile[0] * tile[1] <= 2048 * warps[0] * warps[1]]
 )
-def test_every_f64_mma_is_waited_for(tile, warps, split_k, tmp_path):
-    a, target = np.ones((256, 256)), Target.named("sm_90")
-    config = gm.Config(mainloop="mma", tile=(*tile[:2], tile[2] // 8), warps=warps, split_k=split_k)
+def test_every_f64_mma_is_waited_for(tile, warps, dtype, split_k, tmp_path):
+    a, target = np.ones((256, 256), dtype), Target.named("sm_90")
+    config = gm.Config(mainloop="mma", tile=(*tile[:2], tile[2] // a.itemsize), warps=warps, split_k=split_k)
     launch, *_ = launches_of(gm.matmul, a, a.copy().T, config=config)
     instructions, labels = disassemble(compiler.compile_text(launch.source.text(), target)[0], tmp_path)
     mmas = [at for at, (text, _, _) in enumerate(instructions) if text.startswith("DMMA")]
@@ -91,8 +91,9 @@ def test_aligned_floats_are_stored_as_vectors(mainloop, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("instruction", [(16, 8, 4), (16, 8, 8), (16, 8, 16)])
 @pytest.mark.parametrize("columns", [32, 64, 128])
-def test_short_f64_loops_on_a_full_gpu(rng, instruction, columns):
-    a, b = integers(rng, (16, 32768), "f64"), integers(rng, (32768, columns), "f64", "n")
+@pytest.mark.parametrize("dtype", ["f64", "f32"])
+def test_short_f64_loops_on_a_full_gpu(rng, instruction, columns, dtype):
+    a, b = integers(rng, (16, 32768), dtype), integers(rng, (32768, columns), dtype, "n")
     config = gm.Config(tile=(16, columns, 32), warps=(1, 4, 1), instruction=instruction, split_k=512)
     for _ in range(5):
         assert_exact(Backend("cuda").matmul(a, b, config=config), wide(a) @ wide(b))

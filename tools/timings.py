@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+import gemmery as gm
 from gemmery.cli.benchmark.shapes import random_suite
 from gemmery.cli.benchmark.suites import SUITES
 from gemmery.cli.benchmark.workloads import (
@@ -65,6 +66,16 @@ def _quantized_experts(count: int, rows: int, n: int, k: int) -> Workload:
         return (x, arrays.quantized((count, n, k), "int4").mT, ends), {}
 
     return replace(plain, name=f"{plain.name}, int4 weights", make=make)
+
+
+def _on_simt(plain: Workload) -> Workload:
+    """Other cards than the timed one take that mainloop for f32."""
+
+    def make(arrays: Arrays) -> Arguments:
+        operands, keywords = plain.make(arrays)
+        return operands, keywords | {"config": gm.Config(mainloop="simt")}
+
+    return replace(plain, name=f"{plain.name}, simt", make=make)
 
 
 FIXED = SUITES | {
@@ -144,7 +155,8 @@ def write(path: Path, card: str, cases: Cases) -> None:
 def load(path: Path = FILE) -> list[Case]:
     """Matches the timings with today's candidates."""
     (_, cases), found = read(path), []
-    for workload in workloads_of(list(FIXED), list(SEEDS)):
+    workloads = workloads_of(list(FIXED), list(SEEDS))
+    for workload in (*workloads, *map(_on_simt, workloads)):
         if times := cases.get(workload.name):
             default = default_of(workload)
             timed = [(choice, times[key]) for choice in default.rivals() if (key := key_of(choice)) in times]

@@ -7,6 +7,8 @@ from gemmery.kernels.schema import Address, Struct
 from gemmery.kernels.source import Source, read_header
 
 _ENTRY = "\nKERNEL(Params)"
+MAX_LOOPING_BLOCKS = 1024
+"""A cancelled block still takes about a nanosecond of the whole GPU."""
 
 
 @lru_cache(maxsize=1024)
@@ -23,4 +25,5 @@ def gated(launch: Launch, flag: Address, wanted: bool) -> Launch:
     source, outer = _gated(launch.source)
     params = outer.pack({"own": launch.params, "flag": flag, "wanted": int(wanted)})
     params.maps += launch.params.maps
-    return launch._replace(source=source, params=params)
+    blocks = min(launch.blocks, MAX_LOOPING_BLOCKS) if launch.loops else launch.blocks
+    return launch._replace(source=source, params=params, blocks=blocks)

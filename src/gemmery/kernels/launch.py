@@ -21,6 +21,8 @@ class Launch(NamedTuple):
     threads: int
     shared_bytes: int = 0
     cluster: int = 1
+    loops: bool = False
+    """Whether any number of blocks would do, since each loops over the tiles."""
 
 
 class LaunchList:

@@ -48,9 +48,14 @@ def _rounded(size: int) -> int:
     return round_up(size, _step(size, BITS))
 
 
+def _has_rows(outline: Outline) -> bool:
+    """Whether A is row-major, as a layer's input is. Otherwise M is no batch size, and needs no short list."""
+    return outline.candidates.specs[0].operands[outline.swapped].k_major
+
+
 def fastest(outlines: tuple[Outline, ...], product: Product, m: int, n: int, k: int, matrices: int) -> Pick:
     """The sizes are in the caller's orientation."""
-    if product.cuts_rows:
+    if product.cuts_rows or (matrices == 1 and not product.cuts_k and not _has_rows(outlines[0])):
         row = _of_all(outlines, product, _rounded(m), n, k, matrices)[0]
     elif product.cuts_k or matrices > 1:
         row = _of_all(outlines, product, m, n, _rounded(k), matrices)[0]

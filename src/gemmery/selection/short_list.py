@@ -13,14 +13,15 @@ from gemmery.selection.estimate import FITTED_MEMORY_SPEED, table_of
 LENGTH = 11
 """With the reduction, a server compiles twelve kernels at most."""
 _OCTAVES = 2 ** np.arange(4, 14)
-SAMPLE_ROWS = np.concatenate([[8], _OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
-SAMPLE_WEIGHTS = np.where(SAMPLE_ROWS == 8, 12.0, np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0))
-"""The short list is the one that loses least at these M. Half of all weight goes to powers of two.
-
-The first stands for every M up to it, and counts only where some tile is that short.
-"""
-TALL_ROWS, TALL_ELEMENTS = 2 ** np.arange(15, 23), 1 << 25
-"""Where N and K are so small that A and the result stay within so many elements, these M count too."""
+SAMPLE_ROWS = np.concatenate([_OCTAVES, *(np.ceil(_OCTAVES[:-1] * factor) for factor in (1.15, 1.45, 1.75))])
+SAMPLE_WEIGHTS = np.where(np.isin(SAMPLE_ROWS, _OCTAVES), 3.0, 1.0)
+"""The short list is the one that loses least at these M. Half of all weight goes to powers of two."""
+SHORT_ROWS = {1: 8.0, 3: 3.0, 8: 12.0}
+"""With their weights. Each stands for the M up to it, and counts only where some tile is that short."""
+TALL_ROWS, TALL_WEIGHT, TALL_ELEMENTS = [1 << bits for bits in range(15, 23)], 2.0, 1 << 25
+"""These count where N and K are so small that A and the result stay within so many elements."""
+AVERSION = 30
+"""One large loss counts for more than several small ones."""
 
 
 @lru_cache(maxsize=4096)
@@ -29,10 +30,10 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
 
     Cards that differ only in their memory share one list.
     """
-    first = outlines[0]
-    skipped = int(first.swapped or first.candidates.features.m.min() > SAMPLE_ROWS[0])
-    tall = TALL_ROWS[TALL_ROWS * (n + k) <= TALL_ELEMENTS]
-    rows, one = np.append(SAMPLE_ROWS[skipped:], tall).reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
+    shortest = min((each.candidates.features.m.min() for each in outlines if not each.swapped), default=np.inf)
+    more = {m: weight for m, weight in SHORT_ROWS.items() if shortest <= m}
+    more |= {m: TALL_WEIGHT for m in TALL_ROWS if m * (n + k) <= TALL_ELEMENTS}
+    rows, one = np.append(SAMPLE_ROWS, list(more)).reshape(1, 1, -1, 1), np.ones((1, 1, 1, 1))
     kernels, tables = [], []
     for number, outline in enumerate(outlines):
         down, across = (n * one, rows) if outline.swapped else (rows, n * one)
@@ -40,7 +41,9 @@ def short_list(outlines: tuple[Outline, ...], n: int, k: int) -> list[list[int]]
         tables.append(table.cycles.min(axis=1))
         kernels += [(number, index) for index in range(len(tables[-1]))]
     losses = np.log(np.minimum(np.concatenate(tables), 1e30))
-    picked, weights = list[int](), np.append(SAMPLE_WEIGHTS[skipped:], [2.0] * len(tall))
+    losses -= losses.min(axis=0)
+    losses += AVERSION * losses**2
+    picked, weights = list[int](), np.append(SAMPLE_WEIGHTS, list(more.values()))
     for _ in range(3 * LENGTH):  # Later rounds reconsider the earlier picks in turn.
         picked = picked[1 - LENGTH :]
         picked.append(int((np.minimum(losses, losses[picked].min(axis=0, initial=np.inf)) @ weights).argmin()))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from gemmery.algorithms.induced.complex_columns import by_columns, is_as_it_lies, suits
 from gemmery.algorithms.induced.panels import panels
 from gemmery.algorithms.induced.recipe import Recipe
 from gemmery.algorithms.induced.runs import FOLDER, Reader, elements_of, reading_launch, sector_lanes
@@ -21,7 +22,6 @@ from gemmery.kernels.schedulers.rectangular import helper_definitions
 from gemmery.kernels.schema import Address, Struct
 from gemmery.kernels.source import Source, define_struct
 from gemmery.problem.arithmetic import ceil_div
-from gemmery.problem.complex_values import CONJUGATED_PARTS
 from gemmery.problem.dtypes import I64
 from gemmery.problem.problem import Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS, WORKSPACE, View
@@ -37,9 +37,7 @@ def with_paired_sink(problem: Problem) -> Problem:
 
 
 def _reads_a_in_place(problem: Problem) -> bool:
-    a = problem.a
-    is_plain = a.view.dtype is problem.element and a.function in (None, CONJUGATED_PARTS) and not a.gather
-    return is_plain and a.view.is_contiguous(-1)
+    return is_as_it_lies(problem, problem.a) and problem.a.view.is_contiguous(-1)
 
 
 def _traffic(problem: Problem) -> int:
@@ -89,7 +87,11 @@ def _with_doubled_slices(recipe: Recipe[Any], problem: Problem) -> Problem:
 
 
 def by_real(recipe: Recipe[Any], problem: Problem) -> None:
-    problem = _with_doubled_slices(recipe, _oriented(with_paired_sink(replace(problem, precision=None))))
+    problem = _oriented(replace(problem, precision=None))
+    if suits(problem, recipe.room):
+        by_columns(recipe, problem)
+        return
+    problem = _with_doubled_slices(recipe, with_paired_sink(problem))
     reads, slots = problem.reads_operands and problem.k > 0, list[Slot | None]()
     in_place = _reads_a_in_place(problem)
 

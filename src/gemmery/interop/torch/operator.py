@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from gemmery.interop.torch.description import decode, encode
 from gemmery.interop.torch.dispatch import run_as_typed
 from gemmery.interop.torch.flops import count_flops
 from gemmery.interop.torch.product_passes import Library, launch_apart
+from gemmery.interop.torch.replay import repeated
 from gemmery.interop.torch.results import empty_results, members_of
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.shapes import operand_shapes, result_shape
@@ -35,9 +37,14 @@ def _forward_call(inputs: Sequence[Tensor], numbers: Sequence[float], descriptio
     return gradients.saving(call, tape) if tape else call
 
 
+def _launch(setting: tuple[bytes, str], *inputs: Tensor) -> list[Tensor]:
+    number_bits, description = setting
+    return launch_apart(_forward_call(inputs, array("d", number_bits), description))
+
+
 def _product(inputs: list[Tensor], numbers: list[float], description: str) -> list[Tensor]:
-    with torch.no_grad():
-        return launch_apart(_forward_call(inputs, numbers, description))
+    results: list[Tensor] = repeated(_launch, (array("d", numbers).tobytes(), description), *inputs)
+    return results
 
 
 def _fake_product(inputs: list[Tensor], numbers: list[float], description: str) -> list[Tensor]:

@@ -8,6 +8,13 @@
 
 #include "operands/copy.cuh"
 
+// A gathered operand has no tensor map.
+template <class A, class B, class Params> DEVICE void prefetch_maps(const Params& params) {
+  if constexpr (!A::GATHERED) ptx::prefetch_map(params.a_maps.first);
+  for (const OperandMaps& maps : params.b_maps)
+    if constexpr (!B::GATHERED) ptx::prefetch_map(maps.first);
+}
+
 template <class Operand, int PARTS, int SHARERS> struct Fetcher {
   static constexpr bool K_MAJOR = Operand::K_MAJOR;
   static constexpr int INNER = K_MAJOR ? Tile::K : Operand::EXTENT,

@@ -10,7 +10,7 @@ from gemmery.expr.program import Program
 from gemmery.kernels.source import Definitions
 from gemmery.problem.coding import BAND_ROWS, Coding
 from gemmery.problem.dtypes import F32, DType, accumulator_type
-from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
+from gemmery.problem.problem import PROMOTED, SCALE_BLOCK, Operand, Problem
 from gemmery.problem.view import WIDEST_ACCESS
 
 
@@ -73,6 +73,8 @@ class Operands:
     tf32: bool
     promoted: bool
     """Whether each K step is summed apart, and then added to the total in true f32."""
+    promoted_k: int = 0
+    """How much of K may be summed apart, where that is more than a step."""
 
     @staticmethod
     def of(problem: Problem, elements: tuple[DType, DType], promoted: bool, tf32: bool) -> Operands:
@@ -85,6 +87,7 @@ class Operands:
             accumulator=accumulator_type(problem.a.view.dtype),
             tf32=tf32,
             promoted=promoted or any(operand.scale for operand in problem.operands),
+            promoted_k=SCALE_BLOCK * (problem.precision == PROMOTED),
         )
 
     def __getitem__(self, side: int) -> Load:

@@ -1,6 +1,6 @@
 // The packing kernel. It rewrites a matrix that a mainloop cannot take as it lies: any strides and
 // alignment in; aligned lines out, along either axis, gathered, converted and mapped. Packing is quadratic
-// and the product cubic. A block moves one tile, through shared memory.
+// and the product cubic. A block moves a tile at a time, through shared memory.
 //
 // The source is `problem.a`, of m by k elements. The target is `problem.b[0]`, of m by n, padded with zeros.
 
@@ -11,11 +11,11 @@
 #include "operands/copy.cuh"
 #include "schedulers/order.cuh"
 
-KERNEL(Params) {
+DEVICE void move_tile(const Params& params, u32 tile) {
   using Run = Vector<A::Element, Writer::VECTOR>;
   constexpr u32 ACROSS = (A::K_MAJOR ? Tile::K : Tile::M) / Writer::VECTOR;
   const Problem& problem = params.problem;
-  Work work = batched_tile(&problem, params.grid, ptx::block());
+  Work work = batched_tile(&problem, params.grid, tile);
   const int k = work.k_begin = work.n;
   ptx::await_previous_kernel();
 
@@ -32,5 +32,13 @@ KERNEL(Params) {
     if (work.m + row >= problem.m || k + column >= problem.n) continue;  // A run may end in its line's padding.
     const Run run = ptx::load_shared<Run>(ptx::shared_base() + tile_offset<A>(row, column));
     write_run(params, address_of(problem.b[0], work.batch, work.m + row, k + column), run);
+  }
+}
+
+KERNEL(Params) {
+#pragma unroll 1
+  for (u32 tile = ptx::block(); tile < params.grid.tiles; tile += ptx::blocks()) {
+    move_tile(params, tile);
+    ptx::sync_block();
   }
 }

@@ -122,4 +122,4 @@ def _launch(pack: Pack, problem: Problem, arch: int) -> Launch:
         "grid": grid,
         "plane_stride": width * target.strides[-1] * target.dtype.size,
     }
-    return Launch(source, source.params.pack(values), grid["tiles"], THREADS, tile.bytes)
+    return Launch(source, source.params.pack(values), grid["tiles"], THREADS, tile.bytes, loops=True)

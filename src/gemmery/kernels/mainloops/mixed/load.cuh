@@ -29,10 +29,7 @@ template <class Params> DEVICE auto fetcher_of_b(const Params& params, const Wor
 template <class Params> DEVICE void prefetch_first_steps(const Params& params, u32 load_warp) {
   if constexpr (Pipeline::TMA_LOADS) {
     if (params.problem.k == 0) return;
-    if (load_warp == 1 && ptx::elect()) {
-      if constexpr (!A::GATHERED) ptx::prefetch_map(params.a_maps.first);
-      for (const OperandMaps& maps : params.b_maps) ptx::prefetch_map(maps.first);
-    }
+    if (load_warp == 1 && ptx::elect()) prefetch_maps<A, B>(params);
     Work work;
     if (!Scheduling::KNOWS_FIRST_TILE || params.prefetch == 0 || !Scheduler(params).next(work)) return;
     const Steps steps(work);

@@ -216,7 +216,9 @@ class MultistageSpec(KernelSpec):
         """The multiprocessor's time for one block, where the blocks that share it hide each other's waits."""
         own, shape = constants.multistage, situation.shape
         each = np.ceil(situation.items * kernels.resident / kernels.clusters)
-        sharing = each / np.ceil(each / kernels.resident)  # On average, since the last round may be short.
+        sharing = np.minimum(kernels.resident, each)
+        # Blocks that start together end together, so a last short round crowds onto some multiprocessors.
+        crowding = 1 + own.last_round * (np.ceil(each / sharing) * sharing / each - 1)
         issue, reads = self.math_cost(kernels, constants)
         issue, stage = issue + own.access * kernels.copies, kernels.a_bytes + kernels.b_bytes
         terms = {
@@ -232,6 +234,7 @@ class MultistageSpec(KernelSpec):
         elements = np.minimum(kernels.m, shape.m) * kernels.n
         storing = ThreadMapStore.terms(kernels, elements, constants) | self.epilogue.terms(kernels, elements, constants)
         stored = sum(storing.values()) / sharing
+        step, stored = step * crowding, stored * crowding
         return TileCost(step, terms, stored, np.ceil(shape.k / kernels.k) * step + stored, np.zeros(1))
 
     # ---- Source

@@ -61,11 +61,7 @@ DEVICE void multiply_tiles(const Params& params, u32 math_warp) {
 KERNEL(Params) {
   const u32 warp_index = warp();
   if (warp_index == 0) Ring::create();
-  if (Pipeline::TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) {
-    if constexpr (!A::GATHERED) ptx::prefetch_map(params.a_maps.first);
-    for (const OperandMaps& maps : params.b_maps)
-      if constexpr (!B::GATHERED) ptx::prefetch_map(maps.first);
-  }
+  if (Pipeline::TMA_LOADS && ptx::thread() == WARP && params.problem.k > 0) prefetch_maps<A, B>(params);
   ptx::sync_block();
   if constexpr (CLUSTER > 1) ptx::sync_cluster<false>();
   if (Scheduling::KNOWS_FIRST_TILE && warp_index == 3) prefetch_first_steps(params);

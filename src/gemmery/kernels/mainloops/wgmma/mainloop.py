@@ -102,8 +102,14 @@ class Wgmma(Mainloop):
             specs = [spec for spec in specs if spec.stages > 3] or specs
         # Only TMA multicasts. Ragged rows measured slower in clusters of either direction.
         shares = scheduler.has_tensor_maps and not scheduler.cuts_rows
-        clusters = [(config.cluster[0], config.cluster[1])] if config.cluster else CLUSTERS if shares else CLUSTERS[:1]
-        return legal(spec.in_cluster(cluster) for spec in specs for cluster in clusters)
+
+        def clusters(spec: WgmmaSpec) -> Sequence[tuple[int, int]]:
+            """Four blocks never measured fastest with tall tiles, or with a split K."""
+            if config.cluster:
+                return [(config.cluster[0], config.cluster[1])]
+            return CLUSTERS[: 1 if not shares else 3 if scheduler.splits_k or spec.tile[0] > 128 else None]
+
+        return legal(spec.in_cluster(cluster) for spec in specs for cluster in clusters(spec))
 
 
 def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, int, bool]]:
@@ -118,6 +124,8 @@ def _shapes(parts: Parts, config: Config) -> list[tuple[Triple, int, bool]]:
         shapes = [((m, width // bs, depth), groups, pingpong) for m, groups, pingpong in rows for width in widths]
     else:
         tiles = TILES + RAGGED_TILES * parts.scheduler.cuts_rows
+        if parts.scheduler.splits_k and not config.pingpong:  # A block then has too few tiles for turns.
+            tiles = tuple(tile for tile in tiles if not tile.pingpong)
         shapes = [((t.m, t.width // bs, t.lines * depth), t.groups, t.pingpong) for t in tiles]
     # Prefer the shapes that already agree with the Config, so that a refusal is about one of those.
     return [s for s in shapes if config.warps in (None, (4 * s[1], 1, 1)) and config.pingpong in (None, s[2])] or shapes

@@ -167,6 +167,17 @@ struct Mainloop {
     const Edges edges(steps);
     if constexpr (!Operands::PROMOTED) {
       sum_directly(edges, steps.count, accumulators, issued);
+    } else if constexpr (Pipeline::PROMOTED_STEPS > 1) {
+      accumulators = {};
+#pragma unroll 1
+      for (int left = max_of(steps.count, 1); left > 0; left -= Pipeline::PROMOTED_STEPS) {
+        Accumulators part;
+        if constexpr (ptx::NEEDS_DEFINED_ACCUMULATORS) part = {};
+        sum_directly(edges, min_of(left, Pipeline::PROMOTED_STEPS), part, [] {});
+#pragma unroll
+        for (int i = 0; i < Accumulators::VALUES; ++i) accumulators.blocks[0][i] += part.blocks[0][i];
+      }
+      issued();
     } else {
       // Unless it must be scaled, the first step can start the total. So can products that are known to be small.
       const int direct =

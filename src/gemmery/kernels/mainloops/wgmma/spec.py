@@ -326,6 +326,7 @@ class WgmmaSpec(KernelSpec):
             "INSTRUCTION_K": self.instruction.k,
             "M_BLOCKS": self.m_blocks,
             "N_BLOCKS": self.n_blocks,
+            "PROMOTED_STEPS": self.operands.promoted_k // self.tile[2] if self.m_blocks * self.n_blocks == 1 else 1,
             "A_IN_REGISTERS": self.a_in_registers,
             "PINGPONG": self.pingpong,
             "TILE_WARPS": 4 * self.tile_groups,
