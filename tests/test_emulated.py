@@ -5,7 +5,18 @@ import re
 
 import numpy as np
 import pytest
-from harness import Backend, assert_guards_intact, guarded, holding, job_of, launches_of, needs_nvrtc, numpy_type
+from harness import (
+    Backend,
+    assert_exact,
+    assert_guards_intact,
+    guarded,
+    holding,
+    integers,
+    job_of,
+    launches_of,
+    needs_nvrtc,
+    numpy_type,
+)
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
@@ -13,6 +24,7 @@ from numpy.lib.stride_tricks import as_strided
 import gemmery as gm
 from gemmery.algorithms.induced import recipe, residues
 from gemmery.kernels import gate
+from gemmery.kernels.operands.pack import Pack
 from gemmery.kernels.target import Target
 from gemmery.runtime.cuda import compiler
 from gemmery.runtime.memo import MEMO
@@ -217,12 +229,14 @@ def test_symmetric_and_hermitian_results(kernels, at_any_size, rng):
         assert_guards_intact(out)
 
 
-def test_a_launch_behind_the_guard_loops_over_its_tiles(kernels, at_any_size, rng, monkeypatch):
-    monkeypatch.setattr(gate, "MAX_LOOPING_BLOCKS", 2)
-    a, b = pair(rng, ("bf16", "f32"), n=300)
-    b[0, 0] = np.inf
-    assert [launch.blocks for launch in launches_of(gm.matmul, a, b, **EMULATED) if launch.loops] == [2]
-    assert both_ways(kernels, a, b)[1]
+def test_a_pack_behind_the_guard_has_few_blocks_that_loop(kernels, rng, monkeypatch):
+    large = np.empty((8192, 8192), numpy_type("bf16")), np.empty((8192, 1024), np.float32)
+    looping = [launch.blocks for launch in launches_of(gm.matmul, *large, **EMULATED) if launch.loops]
+    assert looping == [gate.MAX_LOOPING_BLOCKS]
+    whole = Pack.launch
+    monkeypatch.setattr(Pack, "launch", lambda *given: whole(*given)._replace(blocks=2))
+    a, b = integers(rng, (83, 301), "f16", shift=1), integers(rng, (301, 75), "f16", shift=1)
+    assert_exact(kernels.matmul(a, b, config=gm.Config(mainloop="wgmma")), a.astype("f8") @ b.astype("f8"))
 
 
 def test_on_mma(kernels, at_any_size, rng):

@@ -62,6 +62,26 @@ def test_teams_on_a_gpu(rng, dtype, layout, sizes):
     check_candidates(Backend("cuda"), rng, dtype, layout, sizes, slice(LAYOUTS.index(layout), None, 4))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "layout", "n", "tile"),
+    [
+        ("bf16", "tt", 70, (16, 64, 16)),
+        ("bf16", "nn", 36, (32, 32, 16)),
+        ("f32", "nt", 43, (64, 16, 4)),
+        ("f64", "tn", 27, (32, 32, 8)),
+    ],
+)
+def test_rows_that_start_anywhere_are_stored_by_neighbouring_lanes(kernels, rng, dtype, layout, n, tile):
+    a, b = integers(rng, (3, 72, 24), dtype, layout[0]), integers(rng, (3, 24, n), dtype, layout[1])
+    bias, out = integers(rng, (n,), dtype), guarded((3, 72, n), dtype)
+    config = gm.Config(mainloop="streaming", tile=tile, warps=(1, 1, 1), split_k=1)
+    keywords = {"out": out, "epilogue": lambda s, x: s + x, "args": (bias,), "config": config}
+    kernels.matmul(a, b, **keywords)
+    assert_exact(out, wide(a) @ wide(b) + wide(bias))
+    assert_guards_intact(out)
+    assert (np.diff(choices_of(gm.matmul, a, b, **keywords)[0].spec.store.owners()[0, :16:4]) > 0).all()
+
+
 @TEAMS
 def test_epilogues_tuples_and_mapped_operands(kernels, rng, config):
     x, g, u = (integers(rng, shape, "f16") for shape in ((2, 37, 45), (45, 26), (45, 26)))

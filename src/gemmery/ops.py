@@ -67,7 +67,7 @@ def _gelu_tanh_derivative(x: Any) -> Any:
 
 
 _Function = Callable[..., Any]
-_HALF_ROOT = math.sqrt(0.5)
+_HALF_ROOT, _LN2 = math.sqrt(0.5), math.log(2)
 # (1 + tanh(u)) / 2 is sigmoid(2u), and these are the coefficients of 2u.
 _LINEAR = 2 * math.sqrt(2 / math.pi)
 _CUBIC = 0.044715 * _LINEAR
@@ -118,7 +118,7 @@ gelu = define(
 )
 gelu_tanh = define(
     "gelu_tanh",
-    cuda=f"x * quick_reciprocal(1 + quick_exp(x * fma(x * x, T({-_CUBIC}), T({-_LINEAR}))))",
+    cuda=f"x * quick_reciprocal(1 + quick_exp2(x * fma(x * x, T({-_CUBIC / _LN2}), T({-_LINEAR / _LN2}))))",
     numpy=lambda x: x * _sigmoid(x * (x * x * _CUBIC + _LINEAR)),
     derivative=_gelu_tanh_derivative,
 )

@@ -130,7 +130,9 @@ DEVICE double multiply_add(double a, double b, double c) { return fma(a, b, c); 
 DEVICE int multiply_add(int a, int b, int c) { return a * b + c; }
 
 // exp and 1/x for activations: the hardware's short forms in f32, and the full ones in f64.
-DEVICE float quick_exp(float x) { return ptx::fast_exp2(x * 1.4426950408889634f); }
+DEVICE float quick_exp2(float x) { return ptx::fast_exp2(x); }
+DEVICE double quick_exp2(double x) { return exp2(x); }
+DEVICE float quick_exp(float x) { return quick_exp2(x * 1.4426950408889634f); }
 DEVICE double quick_exp(double x) { return exp(x); }
 DEVICE float quick_reciprocal(float x) { return ptx::fast_reciprocal(x); }
 DEVICE double quick_reciprocal(double x) { return 1 / x; }

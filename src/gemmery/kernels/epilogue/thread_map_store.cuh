@@ -64,6 +64,7 @@ template <class Accumulators> DEVICE void store_by_thread_map(const Params& para
                      lane() % Store::ACCESS_WIDTH * Store::VECTOR;
   const Window window = Window(params, work).from(row, column);
   Sink sink(work);
+  ArgumentRuns<Store::VECTOR> arguments[Store::COLUMN_ITERATIONS];  // A load after a store would wait on every row.
 #pragma unroll
   for (int step = 0; step < Store::STEPS; ++step) {
     if (step * Store::STEP_ROWS >= work.m_end - work.m) break;
@@ -76,9 +77,13 @@ template <class Accumulators> DEVICE void store_by_thread_map(const Params& para
       const int along = i % Store::COLUMN_ITERATIONS * Store::ACCESS_WIDTH * Store::VECTOR;
       const auto runs = buffered_runs(first_row(Store::STEP_ROWS) + down, column + along);
       const int below = step * Store::STEP_ROWS + down;
-      if (!Scheduling::LEAVES_PARTIALS || work.slot == WHOLE)
-        window.apply_and_store<Store::VECTOR>(sink, below, along, runs);
-      else if (below < window.rows) Partials(params, work.slot, row + below, column + along).store<Store::VECTOR>(runs);
+      if (!Scheduling::LEAVES_PARTIALS || work.slot == WHOLE) {
+        auto& own = arguments[i % Store::COLUMN_ITERATIONS];
+        window.load_arguments(own, below, along, below > 0 ? &own : nullptr);
+        window.offer<Store::VECTOR>(sink, below, along, runs, own);
+      } else if (below < window.rows) {
+        Partials(params, work.slot, row + below, column + along).store<Store::VECTOR>(runs);
+      }
       if ((i + 1) % Store::COLUMN_ITERATIONS == 0) sink.end_rows(window, below);
     }
   }

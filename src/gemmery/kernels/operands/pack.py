@@ -76,11 +76,14 @@ class Pack:
         return _launch(self, problem, arch)
 
 
-def _tile(load: Load, k_major: bool) -> SharedTile:
+def _tile(load: Load, k_major: bool, line: int) -> SharedTile:
+    """For lines of so many elements in the target."""
     if load.k_major != k_major:
         side = 128 if load.element.size == 1 else 64
         return SharedTile.padded(load.element, k_major, side, side)
-    lines, along = 16, 256 if load.element.size > 1 else 512
+    longest = 256 if load.element.size > 1 else 512
+    along = 32 if line <= 32 else longest // 2 if line <= longest // 2 else longest
+    lines = 16 * longest // along
     return SharedTile.padded(load.element, k_major, *((lines, along) if k_major else (along, lines)))
 
 
@@ -109,8 +112,8 @@ def _source(
 def _launch(pack: Pack, problem: Problem, arch: int) -> Launch:
     source_view, target = pack.source.view, pack.target
     load = replace(Load.of([pack.source], pack.writer.reads), grain=0, scale=F32)
-    tile = _tile(load, target.inner_axis == -1)
-    batch, (rows, k) = target.own_batch, source_view.shape[-2:]
+    batch, (rows, k), k_major = target.own_batch, source_view.shape[-2:], target.inner_axis == -1
+    tile = _tile(load, k_major, k if k_major else rows)
     source = _source(load, tile, pack.writer, len(batch), problem.compute, problem.numbers, arch)
     # The planes' padding along K must be written too, as zeros.
     width = target.shape[-1] // pack.writer.planes

@@ -52,6 +52,7 @@ class MmaSpec(MultistageSpec):
         rate = np.where(kernels.size == 8, np.where(kernels.depth == 4, own.short_f64_rate, own.f64_rate), own.rate)
         issue = kernels.math / rate + own.widening * kernels.widened + own.rounding * kernels.rounded
         issue = issue + own.doubling * kernels.doubled
+        issue = issue + own.f64_fragment * kernels.fragment_bytes * (kernels.size == 8) * (kernels.doubled == 0)
         return issue, own.shared * kernels.fragment_bytes
 
     def macros(self) -> dict[str, str]:

@@ -30,12 +30,13 @@ def features(spec: StreamingSpec) -> dict[str, float]:
         "instructions": products * 256 / math.prod(spec.instruction_shape) if team.instruction else 0,
         "conversions": max(0, narrow - ready) if team.instruction else narrow,
         "shuffles": spec.accumulator_registers * math.log2(spec.summed_lanes),
+        "dealt": spec.accumulator_registers * (spec.dealt_pitch > 0),
         "exchanged": spec.accumulator_registers * (team.warps - 1),
         "results": spec.accumulator_registers // operands.bs,
         "stores": spec.accumulator_registers / word / operands.bs / vector,
         "store_span": store.lanes[1] * store.runs[1],
         "store_gaps": store.runs[1] / vector,
-        "argument_rounds": spec.counts[0] / store.rows_ahead,
+        "argument_rounds": store.tile[0] / store.lanes[0] / store.rows_ahead,
     }
     for side, name in enumerate("ab"):
         load, rows, along = operands[side], (team.lanes[side], spec.runs[side]), (team.lanes[2], spec.runs[2])
@@ -100,7 +101,7 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> 
     storing_warps = np.minimum(1, kernels.warps)
     element = own.result + own.program_step * kernels.epilogue_steps + own.argument * kernels.full_arguments
     finishing = own.store * kernels.stores + element * kernels.results + own.exchange * kernels.exchanged
-    starting = own.tile + own.shuffle * kernels.shuffles
+    starting = own.tile + own.shuffle * kernels.shuffles + own.dealt * kernels.dealt
     pieces = np.ceil(columns / kernels.store_span) * (kernels.out_size > 0)
     pieces = pieces * (own.piece + own.straddling * kernels.out_askew)
     sectors = rows * kernels.store_gaps * (columns * kernels.out_size / SECTOR + pieces)

@@ -7,6 +7,7 @@
 #include <Scheduler>
 
 #include "epilogue/lane_store.cuh"
+#include "mainloops/streaming/deal.cuh"
 
 constexpr u32 WARPS_K = ceil_div(Tile::TEAM, WARP), K_LANES_OF_WARP = Pipeline::K_LANES / WARPS_K;
 
@@ -77,6 +78,16 @@ DEVICE void add_across_k(Accumulators& accumulators) {
   }
 }
 
+template <class Own> DEVICE void store(const Params& params, const Work& work, Own (&sums)[Operands::BS]) {
+  if constexpr (Pipeline::DEALT_PITCH > 0) {
+    Dealt dealt[Operands::BS];
+    deal<Patch<A>>(dealt, first_row<A>(), sums);
+    store_from_lanes<Dealt>(params, work, Dealt::top(), true, dealt);
+  } else {
+    store_from_lanes<Patch<A>>(params, work, first_row<A>(), k_lane() % Pipeline::SUMMED_LANES == 0, sums);
+  }
+}
+
 KERNEL(Params) {
   ptx::await_previous_kernel();
   Scheduler scheduler(params);
@@ -87,6 +98,6 @@ KERNEL(Params) {
     Accumulators accumulators = sum(params, work);
     add_across_k(accumulators);
     if (k_warp() > 0) continue;
-    store_from_lanes<Patch<A>>(params, work, first_row<A>(), k_lane() % Pipeline::SUMMED_LANES == 0, accumulators.of_b);
+    store(params, work, accumulators.of_b);
   }
 }

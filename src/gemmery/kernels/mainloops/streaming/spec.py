@@ -20,6 +20,7 @@ from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, Exchange, KernelSpec
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
+from gemmery.problem.view import SECTOR, WIDEST_ACCESS
 
 THREADS = 128
 """Of a block that holds several teams."""
@@ -29,6 +30,7 @@ MIN_REGISTERS = 64
 """ptxas refuses the f64 instruction with fewer."""
 ARGUMENT_REGISTERS = 16
 """For the full arguments that it requests together."""
+MAX_DEALT_BYTES = 40 << 10
 
 
 class Team(NamedTuple):
@@ -144,13 +146,35 @@ class StreamingSpec(KernelSpec):
         across = min(self.counts[1], self._longest_run, max(1, stored, 1 if operands.b.k_major else b))
         return 1 if operands.a.k_major else a, across, max(1, a * operands.a.k_major, b * operands.b.k_major)
 
+    @property
+    def _sums_in_row(self) -> tuple[int, int]:
+        """The lanes that share a row of sums, and how many adjacent ones each holds."""
+        pairs = 2 if self.team.instruction else 1
+        return self.team.lanes[1] // pairs, self.runs[1] * pairs
+
+    @cached_property
+    def dealt_pitch(self) -> int:
+        """Of the tile through which deal.cuh passes the sums, or 0 where lanes store their own."""
+        (m, n, _), (lanes, run), out = self.tile, self._sums_in_row, self.epilogue.outs[0]
+        size, access = self.operands.accumulator.size, out.vector * out.dtype.size
+        pitch = n + WIDEST_ACCESS // size
+        is_scattered = access < WIDEST_ACCESS and (run > out.vector or lanes * access <= SECTOR)
+        fits = self.teams * self.operands.bs * m * pitch * size <= MAX_DEALT_BYTES
+        is_one_warp = self.team_threads == WARP and self.summed_lanes == 1
+        widens = n >= WARP // 2 and lanes * out.vector < n
+        return pitch * (out.stored and is_scattered and is_one_warp and widens and fits)
+
     @cached_property
     def store(self) -> LaneStore:
-        (down, across, _), pairs = self.team.lanes, 2 if self.team.instruction else 1
-        row = self.counts[1] * pairs * self._full_registers
-        ahead = min(self.counts[0], 1 << max(1, ARGUMENT_REGISTERS // max(1, row)).bit_length() - 1)
-        runs = self.runs[0], self.runs[1] * pairs
-        return LaneStore(self.tile[:2], (down, across // pairs), runs, (self.lane_strides[0], 1), ahead)
+        (m, n, _), (across, run) = self.tile, self._sums_in_row
+        down, runs, stride = self.team.lanes[0], (self.runs[0], run), self.lane_strides[0]
+        if self.dealt_pitch:
+            run = min(self.epilogue.outs[0].vector, m * n // WARP)
+            across = min(WARP, n // run)
+            down, runs, stride = WARP // across, (1, run), across
+        row = n // across * self._full_registers
+        ahead = min(m // down, 1 << max(1, ARGUMENT_REGISTERS // max(1, row)).bit_length() - 1)
+        return LaneStore((m, n), (down, across), runs, (stride, 1), ahead)
 
     # ---- Resources
 
@@ -199,12 +223,15 @@ class StreamingSpec(KernelSpec):
     @cached_property
     def resident_blocks(self) -> int:
         by_registers = REGISTER_FILE // (self.threads * round_up(max(self._registers, MIN_REGISTERS), 8))
-        return max(1, min(by_registers, self.target.resident_threads // self.threads))
+        by_memory = self.target.blocks_that_fit(self.shared_bytes) if self.dealt_pitch else by_registers
+        return max(1, min(by_registers, by_memory, self.target.resident_threads // self.threads))
 
     @property
     def shared_bytes(self) -> int:
-        """Where the other warps leave their sums for the first."""
-        return (self.team.warps - 1) * WARP // self.summed_lanes * self._sums * self.operands.accumulator.size
+        """Where the other warps leave their sums for the first, or where each warp deals its own."""
+        left = (self.team.warps - 1) * WARP // self.summed_lanes * self._sums
+        dealt = self.teams * self.operands.bs * self.tile[0] * self.dealt_pitch
+        return (left + dealt) * self.operands.accumulator.size
 
     def spreading_bytes(self, blocks: int) -> int:
         """What shared memory takes, the L1 cache loses. A full multiprocessor needs none."""
@@ -248,6 +275,8 @@ class StreamingSpec(KernelSpec):
             "K_LANES": self.team.lanes[2] * self.team.warps,
             "K_LANE_STRIDE": self.lane_strides[2],
             "SUMMED_LANES": self.summed_lanes,
+            **dict(zip(("SUM_LANES", "SUM_RUN"), self._sums_in_row, strict=True)),
+            "DEALT_PITCH": self.dealt_pitch,
             "INSTRUCTION_M": m,
             "INSTRUCTION_K": k,
             "Word": register_type(self.operands.a.source, True),
