@@ -60,15 +60,20 @@ def precompile(
 
 
 def sources_over(example: Job, rows: Iterable[int], config: Config | None, where: Gpu | Target) -> set[Source]:
-    """Every M is planned, so nothing is assumed of how kernels are chosen. A real GPU may have tuning results."""
+    """Every M is planned, so nothing is assumed of how kernels are chosen."""
     squares = [True] if example.signature.symmetric else [False, True] if example.own_transpose else [False]
-    jobs = (_with_rows(example, m, square) for m in rows for square in squares)
+    return sources_of((_with_rows(example, m, square) for m in rows for square in squares), config, where)
+
+
+def sources_of(jobs: Iterable[Job], config: Config | None, where: Gpu | Target) -> set[Source]:
+    """A real GPU may have tuning results, and an architecture stands for several cards."""
     targets, name = (where.variants, None) if isinstance(where, Target) else ([where.target], where.name)
     found: set[Source] = set()
     for job in jobs:
-        plans = (select(job, config, target, name) for target in targets)
-        distinct = {tuple([choice.config for choice in choices]): choices for choices in plans}
-        found.update(launch.source for choices in distinct.values() for launch in emit(job, choices))
+        plans = [select(job, config, target, name) for target in targets]
+        if not job.problems[0].is_induced:  # There a choice describes only the first of several products.
+            plans = list({tuple([(x.config, x.problem.product) for x in plan]): plan for plan in plans}.values())
+        found.update(launch.source for choices in plans for launch in emit(job, choices))
     return found
 
 
@@ -119,7 +124,11 @@ def _with_rows(example: Job, m: int, square: bool) -> Job:
     for place, reduction in zip(places.outs, output_reductions(signature), strict=True):
         varying += [(place, -1 if reduction else rows)] * (not reduction or rows not in reduction.axes)
     if square:
-        of_columns = *places.operands[1:], *places.scales[1:], *places.of_result, *places.outs
+        if signature.is_coded:
+            raise ConfigError("N varies with M in a symmetric product, and a 4-bit b fixes it: use gm.plan for that M")
+        by_index = signature.operands[1].gathered == -1
+        bs = (places.indices if by_index else places.operands)[1:]
+        of_columns = *bs, *places.scales[1:], *places.of_result, *places.outs
         varying += [(place, -1) for place in of_columns]
     for at, axis in varying:
         if at is not None and len((view := views[at]).shape) >= -axis and view.shape[axis] > 1:

@@ -60,6 +60,6 @@ def tune_and_keep(product: Callable[..., Any], operands: tuple[Any, ...], keywor
             gpu,
             lambda doing, done, total: bar.update(task, description=doing, completed=done, total=total),
         )
-    entry.write(outcome.config, outcome.microseconds, outcome.default_microseconds)
+    entry.write(outcome.kept, outcome.microseconds, outcome.default_microseconds)
     MEMO.forget()
     return outcome

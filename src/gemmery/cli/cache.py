@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -11,14 +11,12 @@ from typing import Annotated
 import typer
 
 import gemmery as gm
-from gemmery.api.precompiling import destination, row_counts, sources_over, target_of
+from gemmery.api.precompiling import destination, row_counts, sources_of, target_of
 from gemmery.cli import problems
+from gemmery.cli.description import Description, with_description
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table, progress_bar
 from gemmery.kernels import cache
-from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
-from gemmery.problem.job import Job
-from gemmery.problem.signature import MATMUL, OperandSignature, Signature
-from gemmery.problem.validate import build_member
+from gemmery.kernels.source import Source
 from gemmery.runtime.cuda.compiler import compile_all
 
 app = typer.Typer(help="List, clear, fill or export the cache of compiled kernels.", no_args_is_help=True)
@@ -69,42 +67,35 @@ def export(directory: Annotated[Path, typer.Argument(help="A GEMMERY_CACHE_DIR t
 
 @app.command("compile")
 @problems.with_config_options
+@with_description
 def compile_kernels(
-    weights: Annotated[list[str], typer.Argument(help="One or more of NxK.", show_default=False)],
+    sizes: Annotated[list[str], typer.Argument(help="One or more of NxK.", show_default=False)],
     rows: Annotated[str, typer.Option(help="The values of M, such as 1-8192 or 1,2,4,8-64.", show_default=False)],
-    dtype: problems.DTypeOption = "bf16",
-    b_dtype: Annotated[str | None, typer.Option(help="The type of B, if it differs.")] = None,
-    out_dtype: problems.OutDTypeOption = None,
+    description: Description,
     layout: problems.LayoutsOption = "tn",
-    precision: problems.PrecisionOption = None,
-    batch_invariant: problems.InvariantOption = False,
     arch: Annotated[str | None, typer.Option(help="For this GPU, such as sm_90, instead of the one here.")] = None,
     sms: Annotated[int | None, typer.Option(help="Its multiprocessors, as `gemmery info` shows them there.")] = None,
     json: JsonOption = False,
     config: gm.Config | None = None,
 ) -> None:
-    """Compile every kernel that plain products need over a range of M. For the rest, use gm.precompile."""
-    shapes, orders = problems.parse_weights(weights), problems.parse_layouts(layout)
-    types = dtype_of(dtype, "--dtype", OPERAND_TYPES), dtype_of(b_dtype or dtype, "--b-dtype", OPERAND_TYPES)
-    counts, where, asked = row_counts(problems.parse_rows(rows)), destination(arch, sms), config or gm.Config()
+    """Compile every kernel that products need over a range of M. In a symmetric one, N varies with it."""
+    if description.grouped:
+        raise gm.ConfigError("a group has no one M to vary: leave --grouped out, or compile it with gm.plan")
+    shapes, orders = problems.parse_weights(sizes), problems.parse_layouts(layout)
+    counts, where = row_counts(problems.parse_rows(rows)), destination(arch, sms)
     target = target_of(where)
-    signature = Signature(
-        MATMUL, (OperandSignature(),) * 2, out_dtypes=(out_dtype,), precision=precision, batch_invariant=batch_invariant
-    )
-    examples = [problems.operand_views(problems.Size(2, n, k), order, types) for n, k in shapes for order in orders]
-    jobs = [Job(signature, [build_member(signature, views)]) for views in examples]
-    for job in jobs:
-        sources_over(job, counts[-1:], asked, where)  # An impossible Config is refused before anything is written.
+
+    def sources_at(values_of_m: Iterable[int]) -> set[Source]:
+        each = (problems.Size(m, m if description.is_square else n, k) for m in values_of_m for n, k in shapes)
+        return sources_of((description.arguments([x], order).job() for x in each for order in orders), config, where)
+
+    sources_at(counts[-1:])  # An impossible problem or Config is refused before anything is written.
     with _explaining("write to the cache (GEMMERY_CACHE_DIR moves it)"):
         cache.check_writable()
 
     before = gm.cache_info().compiles
     with progress_bar() as progress:
-        sources = [
-            each
-            for job in jobs
-            for each in sources_over(job, progress.track(counts, description="Planning"), asked, where)
-        ]
+        sources = sources_at(progress.track(counts, description="Planning"))
         bar = progress.add_task("Compiling", total=None)
         kernels = compile_all(sources, target, lambda done, total: progress.update(bar, completed=done, total=total))
     if cache.failed_writes:

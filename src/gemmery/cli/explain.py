@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -12,17 +13,13 @@ import typer
 
 import gemmery as gm
 from gemmery.cli import problems
+from gemmery.cli.description import Description, with_description
 from gemmery.cli.output import console, figure, print_table
 from gemmery.cli.plot import plot_kernel
 from gemmery.kernels.cost import Terms
 from gemmery.kernels.emit import source_of
 from gemmery.kernels.launch import Launch, LaunchList
 from gemmery.kernels.target import Target
-from gemmery.problem.dtypes import FACTOR_TYPES, dtype_of
-from gemmery.problem.job import Job
-from gemmery.problem.signature import MATMUL, OperandSignature, Signature
-from gemmery.problem.validate import build_member
-from gemmery.problem.view import View
 from gemmery.runtime.cuda import compiler
 from gemmery.runtime.cuda.driver import gpu
 from gemmery.selection.choice import Choice
@@ -33,13 +30,11 @@ RIVALS = 5
 
 
 @problems.with_config_options
+@with_description
 def explain(
-    shape: Annotated[list[str], typer.Argument(help="MxNxK.", show_default=False)],
-    dtype: problems.DTypeOption = "bf16",
-    out_dtype: problems.OutDTypeOption = None,
+    shape: Annotated[list[str], typer.Argument(help="MxNxK, or several with --grouped.", show_default=False)],
+    description: Description,
     layout: problems.LayoutOption = "tn",
-    precision: problems.PrecisionOption = None,
-    batch: problems.BatchOption = 1,
     arch: Annotated[
         str | None, typer.Option(help="Plan for this GPU, such as sm_80. The default is the one here, or else sm_90.")
     ] = None,
@@ -48,29 +43,31 @@ def explain(
     config: gm.Config | None = None,
 ) -> None:
     """Show which kernel a product gets, why, and what it needs."""
-    (size, *more_sizes), (order, *more_layouts) = problems.parse_sizes(shape), problems.parse_layouts(layout)
-    if more_sizes or more_layouts:
-        raise gm.ConfigError("explain takes one shape and one layout")
-    element, (m, n, k), target = dtype_of(dtype, "--dtype", FACTOR_TYPES), size, _target(arch)
-    views = tuple(
-        View.packed(index, element, (batch, rows, columns))
-        if letter == "t"
-        else View.packed(index, element, (batch, columns, rows)).transposed
-        for index, (rows, columns, letter) in enumerate(((m, k, order[0]), (k, n, order[1])))
-    )
-    signature = Signature(MATMUL, (OperandSignature(),) * 2, out_dtypes=(out_dtype,), precision=precision)
-    job = Job(signature, [build_member(signature, views)])
+    (sizes, order), *others = description.problems(problems.parse_sizes(shape), problems.parse_layouts(layout))
+    if others:
+        raise gm.ConfigError("explain takes one shape and one layout, or several shapes with --grouped")
+    job, target, name = description.arguments(sizes, order).job(), _target(arch), " ".join(map(str, sizes))
     if not (choices := select(job, config, target)):
-        raise gm.ShapeError(f"the result of {size} is empty, so no kernel runs")
+        raise gm.ShapeError(f"the result or K of {name} is empty, so no mainloop runs")
     if plot:
         plot_kernel(choices[0], plot)
     if source:
         typer.echo(source_of(choices[0].spec).text())
         return
-    console.print(f"{size} {element} {order} on {target.name} with {target.sms} multiprocessors\n")
+    console.print(f"{name} {description} {order} on {target.name} with {target.sms} multiprocessors\n")
+    if len(choices) > 1 or job.problems[0].is_induced:
+        console.print(_among_launches(choices))
     print_table(("", ""), _facts(choices[0], emit(job, choices)))
     console.print()
     _print_reasons(choices[0], list(choices[0].rivals()))
+
+
+def _among_launches(choices: list[Choice]) -> str:
+    total, own = figure(sum(each.cycles for each in choices) / CYCLES_PER_MICROSECOND), choices[0].problem
+    if len(choices) > 1:
+        return f"It has {len(choices):,} product kernels, estimated at {total} µs together. This is the first.\n"
+    bs = f" with {len(own.bs)} Bs" * (len(own.bs) > 1)
+    return f"It runs as real products. The first is {own.m}x{own.n}x{own.k} {own.element}{bs}.\n"
 
 
 def _print_reasons(choice: Choice, ranked: list[Choice]) -> None:
@@ -117,13 +114,15 @@ def _listed(terms: Terms, unit: float, digits: int) -> str:
 
 
 def _facts(choice: Choice, launches: LaunchList) -> Iterator[tuple[str, str]]:
-    spec, problem, estimate = choice.spec, choice.problem, choice.table().estimate
+    spec, estimate = choice.spec, choice.table().estimate
     launch = next(each for each in launches if each.source.name == source_of(spec).name)
-    tiles = spec.tiles(problem.m, problem.n) * problem.matrices
+    sizes = zip(*map(np.ravel, choice.shape), strict=True)
+    tiles = round(sum(spec.tiles(int(m), int(n)) * copies for m, n, _, copies in sizes))
     yield "kernel", str(choice.config)
     for mainloop, reason in choice.among.refusals.items():
         yield f"not {mainloop}", reason
-    yield "launches", ", ".join(each.source.name for each in launches)
+    counts = Counter(each.source.name for each in launches)
+    yield "launches", ", ".join(name + f" ({count:,} times)" * (count > 1) for name, count in counts.items())
     yield "tiles", f"{tiles * spec.cluster_size:,}, in {tiles / spec.resident_clusters:.2f} waves"
     yield "blocks", f"{launch.blocks:,} of {launch.threads} threads, {spec.resident_blocks} to a multiprocessor"
     yield "shared memory", f"{spec.shared_bytes:,} of {spec.target.shared_bytes:,} bytes"

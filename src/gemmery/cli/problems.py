@@ -1,4 +1,4 @@
-"""Problems and configurations as people type them on the command line."""
+"""Shapes, layouts and configurations as people type them on the command line."""
 
 from __future__ import annotations
 
@@ -6,27 +6,22 @@ import functools
 import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import typer
 
 from gemmery.errors import ConfigError, ShapeError
 from gemmery.kernels.config import Config
-from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import MAX_EXTENT
-from gemmery.problem.view import View
 
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
 LAYOUTS = ("nn", "nt", "tn", "tt")
 
 ShapesArgument = Annotated[list[str], typer.Argument(help="One or more of MxNxK.", show_default=False)]
-DTypeOption = Annotated[str, typer.Option(help="The type of A and B, such as f64, f32, f16, bf16, e4m3 or int8.")]
-OutDTypeOption = Annotated[str | None, typer.Option(help="The type of the result.")]
 LayoutOption = Annotated[str, typer.Option(help="Of A, then B: n is column-major and t row-major.")]
 LayoutsOption = Annotated[str, typer.Option(help="Of A, then B (n is column-major and t row-major), or all.")]
-InvariantOption = Annotated[bool, typer.Option("--batch-invariant", help="Keep each row's bits independent of M.")]
-PrecisionOption = Annotated[str | None, typer.Option(help="emulated, tf32, bf16x6 or fast_accumulate.")]
-BatchOption = Annotated[int, typer.Option(min=1, help="How many matrices.")]
 
 
 class Size(NamedTuple):
@@ -42,16 +37,16 @@ class Size(NamedTuple):
         return 2.0 * self.m * self.n * self.k
 
 
-def _numbers(text: str) -> list[int] | None:
+def numbers_in(text: str) -> list[int] | None:
     parts = re.split(r"\s*[x×*,]\s*|\s+", text.strip().strip("()[]").strip().lower())
     return [int(part) for part in parts] if all(re.fullmatch(r"\d{1,18}", part) for part in parts) else None
 
 
 def _shapes(words: list[str], length: int, wanted: str) -> list[list[int]]:
     """Each word is a shape, unless a shell has split one at its spaces."""
-    shapes = [_numbers(word) or [] for word in words]
+    shapes = [numbers_in(word) or [] for word in words]
     if wrong := [word for word, shape in zip(words, shapes, strict=True) if len(shape) != length]:
-        shapes = [_numbers(" ".join(words)) or []]
+        shapes = [numbers_in(" ".join(words)) or []]
         if len(shapes[0]) != length:
             raise ShapeError(f"{wanted}, not {wrong[0]!r}")
     if max(map(max, shapes)) > MAX_EXTENT:
@@ -88,16 +83,6 @@ def parse_rows(text: str) -> Iterator[int]:
     return itertools.chain(*ranges)
 
 
-def operand_views(size: Size, layout: str, types: tuple[DType, DType]) -> tuple[View, ...]:
-    """Of a packed A and B."""
-    return tuple(
-        View.packed(index, dtype, shape) if order == "t" else View.packed(index, dtype, shape[::-1]).transposed
-        for index, (dtype, shape, order) in enumerate(
-            zip(types, ((size.m, size.k), (size.k, size.n)), layout, strict=True)
-        )
-    )
-
-
 def parse_layouts(text: str) -> list[str]:
     names = text.lower().replace(",", " ").split()
     if names == ["all"]:
@@ -108,7 +93,7 @@ def parse_layouts(text: str) -> list[str]:
 
 
 _CONFIG_OPTIONS: dict[str, tuple[type, str]] = {
-    "mainloop": (str, "wgmma, mma or simt."),
+    "mainloop": (str, "wgmma, mma, simt, mixed or streaming."),
     "tile": (str, "One block's MxNxK."),
     "warps": (str, "Math warps along MxNxK."),
     "instruction": (str, "The instruction's MxNxK."),
@@ -126,14 +111,37 @@ _CONFIG_OPTIONS: dict[str, tuple[type, str]] = {
 
 
 def _config_value(name: str, given: Any) -> Any:
-    numbers = _numbers(given) if isinstance(given, str) else None
+    numbers = numbers_in(given) if isinstance(given, str) else None
     return given if numbers is None else numbers[0] if name == "split_k" and len(numbers) == 1 else tuple(numbers)
 
 
-def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Turns a command's `config` parameter into an option for each of Config's fields."""
-    own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != "config"]
-    options = [
+def _config_of(**given: Any) -> Config | None:
+    config = Config(**{name: _config_value(name, value) for name, value in given.items()})
+    return config if config.given() else None
+
+
+def with_options(name: str, options: Sequence[inspect.Parameter], build: Callable[..., Any]) -> Decorator:
+    """Turns a command's parameter `name` into several options, from which `build` makes its value."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.name != name]
+        parameters = [*own, *(option.replace(kind=option.KEYWORD_ONLY) for option in options)]
+
+        @functools.wraps(command)
+        def run(**given: Any) -> None:
+            value = build(**{option.name: given.pop(option.name) for option in options})
+            command(**given, **{name: value})
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return run
+
+    return decorate
+
+
+with_config_options = with_options(
+    "config",
+    [
         inspect.Parameter(
             name,
             inspect.Parameter.KEYWORD_ONLY,
@@ -141,16 +149,9 @@ def with_config_options(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[kind | None, typer.Option(help=text, rich_help_panel="Config")],
         )
         for name, (kind, text) in _CONFIG_OPTIONS.items()
-    ]
-
-    @functools.wraps(command)
-    def run(**given: Any) -> None:
-        config = Config(**{name: _config_value(name, given.pop(name)) for name in _CONFIG_OPTIONS})
-        command(**given, config=config if config.given() else None)
-
-    run.__signature__ = inspect.Signature([*own, *options])  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*own, *options)}
-    return run
+    ],
+    _config_of,
+)
 
 
 def config_summary(config: Config) -> str:

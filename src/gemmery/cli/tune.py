@@ -2,53 +2,41 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-import numpy as np
-
 import gemmery as gm
 from gemmery.api.tuning import tune_and_keep
 from gemmery.cli import problems
+from gemmery.cli.description import Description, with_description
 from gemmery.cli.output import JsonOption, console, figure, print_json, print_table
-from gemmery.problem.dtypes import OPERAND_TYPES, dtype_of
 from gemmery.selection.store import store_directory
 
 
+@problems.with_config_options
+@with_description
 def tune(
     shapes: problems.ShapesArgument,
-    dtype: problems.DTypeOption = "bf16",
-    out_dtype: problems.OutDTypeOption = None,
+    description: Description,
     layout: problems.LayoutsOption = "tn",
-    precision: problems.PrecisionOption = None,
-    batch: problems.BatchOption = 1,
     json: JsonOption = False,
+    config: gm.Config | None = None,
 ) -> None:
     """Find the fastest kernel for each product on this GPU, and use it from now on."""
-    sizes, layouts = problems.parse_sizes(shapes), problems.parse_layouts(layout)
-    element, stack = dtype_of(dtype, "--dtype", OPERAND_TYPES), (batch,) * (batch > 1)
-
-    def matrix(rows: int, columns: int, order: str) -> Any:
-        try:
-            array = np.empty((*stack, rows, columns) if order == "t" else (*stack, columns, rows), element.numpy)
-        except (MemoryError, ValueError) as error:
-            raise gm.ShapeError(f"a matrix of {rows:,} by {columns:,} is too large: {error}") from error
-        return array if order == "t" else array.mT
-
-    outcomes = {}
+    calls = {
+        (" ".join(map(str, members)), order): description.arguments(members, order, config)
+        for members, order in description.problems(problems.parse_sizes(shapes), problems.parse_layouts(layout))
+    }
+    for arguments in calls.values():
+        arguments.job()  # A wrong problem is refused before any is tuned.
     with gm.device("cuda"):
-        for size in sizes:
-            for order in layouts:
-                operands = matrix(size.m, size.k, order[0]), matrix(size.k, size.n, order[1])
-                keywords = {"out_dtype": out_dtype, "precision": precision}
-                outcomes[str(size), order] = tune_and_keep(gm.matmul, operands, keywords)
+        outcomes = {problem: tune_and_keep(*arguments) for problem, arguments in calls.items()}
     if json:
         found = [
             {
                 "problem": size,
                 "layout": order,
-                **it._asdict(),
                 "config": it.config.given(),
+                "microseconds": it.microseconds,
                 "default": it.default.given(),
+                "default_microseconds": it.default_microseconds,
             }
             for (size, order), it in outcomes.items()
         ]

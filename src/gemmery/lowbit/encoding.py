@@ -11,7 +11,7 @@ from gemmery.lowbit.decoding import E8M0_BIAS, E8M0_NAN, scale_values
 from gemmery.lowbit.packing import FIXED_CODINGS, Unpacked, coding_of, packed
 from gemmery.lowbit.slabs import Slab, from_groups, in_groups, slabs_of, stacked
 from gemmery.problem.coding import INT4, NVFP4, Coding
-from gemmery.problem.dtypes import F16, F32, DType
+from gemmery.problem.dtypes import F16, F32, DType, dtype_of
 from gemmery.problem.operands import LowBit
 
 DEFAULT_GROUP = 128
@@ -21,18 +21,23 @@ F32_TINY, F16_TINY, F16_STEP = 2.0**-126, 2.0**-14, 2.0**-24
 """The least normal numbers, and the gaps between subnormal ones."""
 
 
+def coding_for(format: str, block: tuple[Any, Any] | None, columns: int, dtype: DType) -> Coding:
+    """That which a weight of this type is quantised to."""
+    rows, group = block or (1, DEFAULT_GROUP if format == INT4 else None)
+    if rows != 1 or (block and format != INT4 and group != FIXED_CODINGS[format].group):
+        wanted = "(1, a multiple of 32) or (1, None)" if format == INT4 else f"(1, {FIXED_CODINGS[format].group})"
+        raise ShapeError(f"the block of {format} is {wanted}, not {block}")
+    scale = dtype if dtype.size == 2 else F32
+    return coding_of(format, None if group in (-1, columns) else group, columns, scale.name, format == INT4)
+
+
 def quantize(weight: Any, format: str, block: tuple[Any, Any] | None) -> LowBit:
     ops = ops_for(x=weight)
     check_type("x", weight, "float16", "bfloat16", "float32", "float64")
     if weight.ndim < 2:
         raise ShapeError(f"x has shape {tuple(weight.shape)}, but a weight is (..., N, K)")
-    rows, group = block or (1, DEFAULT_GROUP if format == INT4 else None)
-    if rows != 1 or (block and format != INT4 and group != FIXED_CODINGS[format].group):
-        wanted = "(1, a multiple of 32) or (1, None)" if format == INT4 else f"(1, {FIXED_CODINGS[format].group})"
-        raise ShapeError(f"the block of {format} is {wanted}, not {block}")
     *batch, _, columns = weight.shape
-    scale_type = type_name(weight) if weight.dtype.itemsize == 2 else F32.name
-    coding = coding_of(format, None if group in (-1, columns) else group, columns, scale_type, format == INT4)
+    coding = coding_for(format, block, columns, dtype_of(type_name(weight), "x"))
     with ops.scope():
         matrices = stacked(ops, weight, batch)
         overall = _overall_scales(ops, matrices) if format == NVFP4 else None

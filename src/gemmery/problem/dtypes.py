@@ -38,6 +38,13 @@ class DType:
         info: Any = np.iinfo if self.numpy.kind == "i" else ml_dtypes.finfo
         return float(info(self.numpy).max)
 
+    @property
+    def epsilon(self) -> float:
+        """The gap between 1 and the next float, or 0 for an integer type."""
+        import ml_dtypes
+
+        return 0.0 if self.numpy.kind == "i" else float(ml_dtypes.finfo(self.numpy).eps)
+
     def __repr__(self) -> str:
         return self.name
 

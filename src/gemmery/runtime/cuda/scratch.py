@@ -4,49 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery.problem.arithmetic import ceil_div, round_up
-from gemmery.problem.coding import BAND_ROWS, MXFP4
-from gemmery.problem.dtypes import FLOATS, DType
+from gemmery.problem.arithmetic import round_up
 from gemmery.problem.job import Job
-from gemmery.problem.problem import Operand
 from gemmery.problem.signature import Places
 from gemmery.runtime.cuda.backend import CudaExecutable
 from gemmery.runtime.cuda.driver import Gpu, api, check
 from gemmery.runtime.cuda.pool import STREAM, drain, pool_of
 from gemmery.runtime.cuda.timing import Replay, graph_of, sets_for
+from gemmery.runtime.stand_ins import patterns
 
 _ALIGNMENT = 256
-_PERIOD = 1_000_003
-"""Values repeat after so many. It is prime, so that rows do not."""
-
-
-@lru_cache(maxsize=8)
-def _values(dtype: DType, exact: bool) -> NDArray[Any]:
-    if dtype.part:
-        return _values(dtype.part, exact)
-    random = np.random.default_rng(0)
-    values = random.integers(-1, 2, _PERIOD) if exact else random.standard_normal(_PERIOD)
-    return (values if exact or dtype in FLOATS else 32 * values).astype(np.float32).astype(dtype.numpy)
-
-
-def _bands(operand: Operand) -> NDArray[Any]:
-    """A few bands of a 4-bit weight, with scales of 1. Its sums with -1, 0 and 1 are exact."""
-    from gemmery.lowbit.packing import pack
-
-    assert operand.coded
-    (format, group, scale, has_zeros), random = operand.coded.coding, np.random.default_rng(0)
-    rows, columns = 7 * BAND_ROWS, operand.view.shape[-2 if operand.coded.transposed else -1]
-    groups = rows, ceil_div(columns, group)
-    scales = np.full(groups, 127, np.uint8) if format == MXFP4 else np.ones(groups, scale.numpy)
-    zeros = random.integers(0, 16, groups, np.uint8) if has_zeros else None
-    data = pack(random.integers(0, 16, (rows, columns), np.uint8), scales, zeros, format, group).data
-    return np.pad(data, ((0, 0), (0, max(0, operand.coded.pitch - data.shape[1])))).ravel()
 
 
 class Scratch:
@@ -72,24 +43,12 @@ class Scratch:
         return [(address + low, high - low) for address, (low, high) in pairs]
 
     def fill(self, exact: bool) -> None:
-        """With normal random values, or else with -1, 0 and 1, whose sums are exact in any order."""
-        problem = self._job.problems[0]
-        count = len(self._job.members)
-        bs = [b for index, each in enumerate(self._job.problems) for b in each.of_member(index, count).bs]
-        coded = {b.view.buffer: b for b in bs if b.coded}
-        orders = {b.coded.order.buffer for b in bs if b.coded and b.coded.order}
-        for index, (start, size) in enumerate(self._spans(slice(-self._job.outputs))):
-            view = self._views[index]
-            values = _values(view.dtype, exact)
-            if index in coded:
-                values = _bands(coded[index])
-            elif index in orders:
-                values = np.repeat(np.arange(view.shape[-1], dtype=view.dtype.numpy), view.strides[-1] or 1)
-            elif problem.ends and index == problem.ends.buffer:
-                loads = np.cumsum(np.random.default_rng(0).uniform(0.2, 1.2, view.shape))
-                total = problem.m if problem.product.cuts_rows else problem.k
-                values = np.zeros(size // view.dtype.size, view.dtype.numpy)
-                values[:: view.strides[0] or 1] = np.rint(loads / loads[-1] * total)
+        """With the values of stand_ins.py."""
+        for values, (start, size) in zip(
+            patterns(self._job, exact), self._spans(slice(-self._job.outputs)), strict=True
+        ):
+            if not size:
+                continue
             first = min(size, values.nbytes)
             check(api().cuMemcpyHtoDAsync(start, values.ctypes.data, first, STREAM), "to fill a scratch buffer")
             drain()

@@ -8,27 +8,25 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from gemmery.errors import ConfigError, DeviceError, ShapeError
 from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.mainloops.registry import REFERENCE
 from gemmery.kernels.target import Target
 from gemmery.problem.job import Job
+from gemmery.problem.problem import EMULATED
+from gemmery.problem.validate import build_job
 from gemmery.runtime.cuda.backend import CudaExecutable
 from gemmery.runtime.cuda.compiler import compile_all
 from gemmery.runtime.cuda.driver import Gpu
 from gemmery.runtime.cuda.scratch import scratch_for
 from gemmery.runtime.cuda.timing import MAX_SETS, Method, race
+from gemmery.runtime.stand_ins import agree
 from gemmery.selection.select import emit, select
 
 CANDIDATES, FINALISTS = 24, 3
 HEATS = Method(rounds=2, rest=0.005, lead_in=0, window=0.0005)
 FINAL = Method(rounds=5, rest=0.015, lead_in=0, window=0.001)
-INEXACT_TOLERANCE = 0.02
-"""Of the largest result. A reduction, or a function of the operands, makes sums inexact, and their order then shows."""
 
 Progress = Callable[[str, int, int], object]
 """Is told what is being done, how much of it is, and how much there is."""
@@ -39,6 +37,8 @@ class Outcome(NamedTuple):
     microseconds: float
     default: Config
     default_microseconds: float
+    kept: Config
+    """What the store must hold for the winner to run."""
 
 
 def microseconds_of(job: Job, gpu: Gpu, config: Config | None, numbers: list[float]) -> float:
@@ -49,21 +49,32 @@ def microseconds_of(job: Job, gpu: Gpu, config: Config | None, numbers: list[flo
             return race({"": graph})[""]
 
 
-def candidates(job: Job, asked: Config, target: Target, count: int = CANDIDATES) -> dict[Config, LaunchList]:
+def candidates(job: Job, asked: Config, target: Target) -> dict[Config, LaunchList]:
     """The default first."""
     if not (default := select(job, asked, target)):
         raise ShapeError("the result or K is empty, so there is no kernel to tune")
     chosen = default[0].config
     found = {chosen: emit(job, default)}
-    for choice in itertools.islice(default[0].rivals(), count):
+    for choice in itertools.islice(default[0].rivals(), CANDIDATES):
         config = replace(choice.config, scheduler=chosen.scheduler, sort_by_k=chosen.sort_by_k)
-        if config not in found:
-            with contextlib.suppress(ConfigError):  # Another class of a group's members may refuse it.
-                found[config] = emit(job, select(job, config, target))
+        if config not in found and (launches := launches_if_kept(job, config, asked, target)):
+            found[config] = launches
     return found
 
 
+def launches_if_kept(job: Job, config: Config, asked: Config, target: Target) -> LaunchList | None:
+    """What a tuning result would run, which names no accumulator. None if one of the job's kernels refuses it."""
+    try:
+        return emit(job, select(job, replace(config, accumulator=asked.accumulator), target))
+    except ConfigError:
+        return None
+
+
 def reference(job: Job, target: Target) -> LaunchList:
+    """An emulated product is checked against the native one, with which it shares no kernel."""
+    if job.problems[0].precision == EMULATED:
+        native = job.signature._replace(precision=None)
+        job = build_job(native, job.views(), len(job.members), tuple, own_transpose=job.own_transpose)
     return emit(job, select(job, REFERENCE, target))
 
 
@@ -80,7 +91,7 @@ def search(job: Job, asked: Config, numbers: list[float], gpu: Gpu, progress: Pr
         expected = scratch.results(CudaExecutable(gpu, everything[0]), numbers)
         for done, (config, kernel) in enumerate(kernels.items()):
             progress("Verifying", done, len(kernels))
-            if not _agree(job, scratch.results(kernel, numbers), expected):
+            if not agree(job, scratch.results(kernel, numbers), expected):
                 raise DeviceError(f"{config} gave a wrong result, so nothing was kept: please report this")
         scratch.fill(exact=False)
         graphs = {}
@@ -93,15 +104,10 @@ def search(job: Job, asked: Config, numbers: list[float], gpu: Gpu, progress: Pr
         finalists = default, *sorted(times, key=times.__getitem__)[:FINALISTS]
         times = race({config: graphs[config] for config in finalists}, FINAL)
     best = min(times, key=times.__getitem__)
-    return Outcome(best, times[best], default, times[default])
+    # A job with several kernels may default to unlike ones, and no one Config gives those.
+    is_reproduced = _sources(launches_if_kept(job, best, asked, gpu.target)) == _sources(lists[best])
+    return Outcome(best, times[best], default, times[default], best if is_reproduced else asked)
 
 
-def _agree(job: Job, results: list[NDArray[np.uint8]], expected: list[NDArray[np.uint8]]) -> bool:
-    tolerance = INEXACT_TOLERANCE * (job.signature.reduces or any(each.function for each in job.signature.operands))
-    for view, pair in zip(job.views()[-job.outputs :], zip(results, expected, strict=True), strict=True):
-        if not np.array_equal(*pair):
-            ours, theirs = (raw.view((view.dtype.part or view.dtype).numpy).astype(np.float64) for raw in pair)
-            largest = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
-            if not np.allclose(ours, theirs, rtol=0, atol=tolerance * largest, equal_nan=True):
-                return False
-    return True
+def _sources(launches: LaunchList | None) -> list[str]:
+    return [launch.source.text() for launch in launches or ()]
