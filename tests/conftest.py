@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from harness import NO_GPU, Backend
 from hypothesis import HealthCheck, settings
+from libraries import Library
 
 from gemmery.cli.main import main
+from gemmery.lowbit import array_ops
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -37,6 +39,19 @@ def device(request):
     torch.manual_seed(0)
     torch.compiler.reset()
     return request.param
+
+
+@pytest.fixture(
+    params=["numpy", "torch-cpu", "jax", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("torch-cuda", "cupy"))]
+)
+def library(request):
+    return Library(request.param)
+
+
+@pytest.fixture
+def small_slabs(monkeypatch):
+    monkeypatch.setattr(array_ops.ArrayOps, "slab", 1)
+    monkeypatch.setattr(array_ops, "HOST_SLAB", 1)
 
 
 @pytest.fixture

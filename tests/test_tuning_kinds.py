@@ -213,11 +213,14 @@ ON_GPU = [
     "cluster",
     "emulated-f64",
 ]
+WITH_A_RIVAL = ("gathered-experts", "swiglu-quantize", "nvfp4", "complex", "cluster", "emulated-f64")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ON_GPU)
-def test_each_kind_is_tuned(few_candidates, directory, kind):
+def test_each_kind_is_tuned(few_candidates, monkeypatch, directory, kind):
+    """Each candidate costs a compile, so only some kinds have a rival to their default."""
+    monkeypatch.setattr(tuner, "CANDIDATES", 2 if kind in WITH_A_RIVAL else 1)
     product, operands, keywords = arguments_for(kind)
     with gm.device("cuda"):
         best = gm.tune(product, *operands, **keywords)

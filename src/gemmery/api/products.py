@@ -10,8 +10,10 @@ from gemmery.expr.trace import dynamo_is_tracing
 from gemmery.interop import execute
 from gemmery.kernels.config import Config
 from gemmery.problem.signature import MATMUL
-from gemmery.runtime.call import Call, Options, bind, bind_grouped, bind_matmul, bind_partitioned, bind_ragged
+from gemmery.runtime.binding import bind, bind_matmul, bind_partitioned, bind_ragged
+from gemmery.runtime.call import Call, Options
 from gemmery.runtime.frameworks import BARE_PRODUCTS
+from gemmery.runtime.group_binding import bind_grouped
 
 Array = Any
 """NumPy's, PyTorch's, CuPy's or JAX's. An operand may also be a gm.Scaled, Mapped or Gathered, and b a gm.LowBit."""

@@ -182,7 +182,7 @@ class Description:
 
     def flops(self, sizes: Sequence[Size]) -> float:
         """Of the whole result, even where it is symmetric."""
-        parts = 2 ** sum(dtype.part is not None for dtype in self.types)
+        parts = 1 << sum(dtype.part is not None for dtype in self.types)
         return parts * self.named_epilogue.bs * self.batch * sum(size.flops for size in sizes)
 
     def arguments(

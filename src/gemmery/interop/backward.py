@@ -24,7 +24,9 @@ from gemmery.problem.operands import Mapped
 from gemmery.problem.problem import EMULATED
 from gemmery.problem.products.registry import product_of
 from gemmery.problem.signature import ALPHA, BETA, GROUPED, MATMUL, Places
-from gemmery.runtime.call import Call, Options, bind, bind_grouped, input_types
+from gemmery.runtime.binding import bind
+from gemmery.runtime.call import Call, Options, input_types
+from gemmery.runtime.group_binding import bind_grouped
 
 Column = list[Any]
 

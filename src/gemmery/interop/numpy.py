@@ -15,7 +15,8 @@ from gemmery.problem.dtypes import DType
 from gemmery.problem.problem import MAX_EXTENT
 from gemmery.problem.signature import GROUPED, OperandSignature, Signature
 from gemmery.runtime.arrays import Allocator, ArrayLibrary, Layout, Piece, layout_of, refuse_foreign
-from gemmery.runtime.call import Call, Options, bind_matmul
+from gemmery.runtime.binding import bind_matmul
+from gemmery.runtime.call import Call, Options
 from gemmery.runtime.frameworks import BARE_PRODUCTS, REGISTERED, Direct
 from gemmery.runtime.hosts import NUMPY, host_backend
 

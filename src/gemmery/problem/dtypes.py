@@ -43,7 +43,8 @@ class DType:
         """The gap between 1 and the next float, or 0 for an integer type."""
         import ml_dtypes
 
-        return 0.0 if self.numpy.kind == "i" else float(ml_dtypes.finfo(self.numpy).eps)
+        info: Any = ml_dtypes.finfo
+        return 0.0 if self.numpy.kind == "i" else float(info(self.numpy).eps)
 
     def __repr__(self) -> str:
         return self.name

@@ -64,13 +64,13 @@ def fill(job: Job, addresses: Sequence[int], exact: bool) -> None:
 def agree(job: Job, results: Sequence[NDArray[np.uint8]], expected: Sequence[NDArray[np.uint8]]) -> bool:
     """Each has all the bytes that an output spans, after a run on an exact filling."""
     is_mapped, reductions = any(each.function for each in job.signature.operands), output_reductions(job.signature)
-    for index, (view, *pair) in enumerate(zip(job.views()[-job.outputs :], results, expected, strict=True)):
+    for index, (view, found, wanted) in enumerate(zip(job.views()[-job.outputs :], results, expected, strict=True)):
         reduction, dtype = reductions[index // len(job.members)], view.dtype.part or view.dtype
         # A function of the operands makes the sums inexact, and their rounding then decides between near ties.
-        if np.array_equal(*pair) or (is_mapped and reduction and reduction.gives_index):
+        if np.array_equal(found, wanted) or (is_mapped and reduction and reduction.gives_index):
             continue
         is_inexact = is_mapped or (reduction is not None and reduction.kind in ("sum", "logsumexp"))
-        ours, theirs = (raw.view(dtype.numpy).astype(np.float64) for raw in pair)
+        ours, theirs = (raw.view(dtype.numpy).astype(np.float64) for raw in (found, wanted))
         largest = np.abs(theirs).max(where=np.isfinite(theirs), initial=0)
         tolerance = max(INEXACT_TOLERANCE, dtype.epsilon) * largest if is_inexact else 0
         if not np.allclose(ours, theirs, rtol=0, atol=tolerance, equal_nan=True):
@@ -107,7 +107,8 @@ def _integers(signature: Signature, member: Member, place: int) -> Array:
         return random.permutation(count)
     if place == places.ends:
         loads = np.cumsum(random.uniform(0.2, 1.2, count))
-        return np.rint(loads / loads.max(initial=0) * (problem.m if problem.product.cuts_rows else problem.k))
+        total = problem.m if problem.product.cuts_rows else problem.k
+        return np.asarray(np.rint(loads / loads.max(initial=0) * total))
     operand = places.indices.index(place)
     bound = member.views[places.operands[operand]].shape[signature.operands[operand].gathered]
     return random.integers(0, max(1, bound), count)

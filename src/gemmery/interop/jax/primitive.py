@@ -28,7 +28,8 @@ from gemmery.interop.jax.launching import job_of, results_of
 from gemmery.interop.jax.lowering import lower
 from gemmery.problem.operands import Gathered
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, FrozenCall, Options, bind_ragged, result_count
+from gemmery.runtime.binding import bind_ragged
+from gemmery.runtime.call import Call, FrozenCall, Options, result_count
 
 _CONVENTIONS: dict[str, Any] = {
     ABSOLUTE: lambda x: 1 - 2 * (x < 0),

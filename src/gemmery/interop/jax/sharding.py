@@ -22,7 +22,8 @@ from gemmery.problem.complex_values import linear_type
 from gemmery.problem.dtypes import COMPLEX, FLOATS, FP8, I8, accumulator_type, dtype_of
 from gemmery.problem.signature import BETA
 from gemmery.runtime.backend import Backend
-from gemmery.runtime.call import Call, Options, bind_matmul, input_types, result_count
+from gemmery.runtime.binding import bind_matmul
+from gemmery.runtime.call import Call, Options, input_types, result_count
 
 Run = Callable[[Call, Sequence[bool]], list[Any]]
 """Takes a call on one device's pieces, and says which of them are transposed."""

@@ -14,7 +14,8 @@ from gemmery.problem.operands import LowBit
 from gemmery.problem.signature import GROUPED
 from gemmery.runtime import pipeline
 from gemmery.runtime.arrays import ArrayLibrary
-from gemmery.runtime.call import Call, FrozenCall, Options, bind_matmul
+from gemmery.runtime.binding import bind_matmul
+from gemmery.runtime.call import Call, FrozenCall, Options
 from gemmery.runtime.frameworks import BARE_PRODUCTS, REGISTERED, Framework
 from gemmery.runtime.launcher import Launcher
 from gemmery.runtime.memo import Shortcut

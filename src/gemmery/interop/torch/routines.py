@@ -18,7 +18,8 @@ from gemmery.problem.map_quantize import COLUMN, INDEX, MATRIX, SCALES, SPANS, S
 from gemmery.problem.operands import Scaled
 from gemmery.problem.routines import COLUMN_SUMS, COMBINE, GROUP_TILES, MAP_QUANTIZE, ROUTE, ROW_DOTS, SOFTMAX_GRADIENT
 from gemmery.problem.signature import ROUTINE, Signature
-from gemmery.runtime.call import Call, Options, bind_matmul
+from gemmery.runtime.binding import bind_matmul
+from gemmery.runtime.call import Call, Options
 from gemmery.runtime.hosts import NUMPY, host_backend
 
 
