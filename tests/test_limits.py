@@ -10,6 +10,13 @@ import pytest
 from harness import Backend, assert_exact, guarded, holding, integers, launches_of, numpy_type, wide
 
 import gemmery as gm
+from gemmery.cli.description import Description
+from gemmery.cli.problems import Size
+from gemmery.problem.dtypes import F32, I32
+from gemmery.problem.routines import ROUTE
+from gemmery.problem.signature import ROUTINE, Signature
+from gemmery.problem.validate import build_member
+from gemmery.problem.view import View
 
 SQUARE = np.ones((8, 8), np.float16)
 
@@ -51,6 +58,14 @@ PAST_A_LIMIT = {
     "512 numbers": lambda: gm.matmul(SQUARE, SQUARE, epilogue=lambda *x: x[0], args=(1,) * 511),
     "2 to 5 axes": lambda: gm.quantize(ones(1, 1, 1, 1, 8, 8)),
     "axes of up to 2,000,000,000": lambda: gm.quantize(ones(PAST, 1)),
+    "picks among 2,000,000,000": lambda: gm.matmul(gm.Gathered(ones(PAST, 1), ones(1, dtype="i32")), ones(1, 1)),
+    "complex types is 1,000,000,000": lambda: gm.matmul(ones(1, 10**9 + 1, dtype="c64"), ones(10**9 + 1, 1)),
+    "5 complex Bs": lambda: gm.matmul(ones(8, 8, dtype="c64"), (ones(8, 8, dtype="c64"),) * 5),
+    "K is 2,000,000,032": lambda: gm.quantize(ones(1, PAST + 31), "nvfp4"),
+    "int4 has 2,000,000,000 columns": lambda: gm.quantize(SQUARE, "int4", block=(1, 2**32)),
+    "fixed scale takes 3 batch axes": lambda: gm.matmul(
+        ones(2, 2, 2, 2, 8, 8), SQUARE, epilogue=lambda s: gm.quantize(s, "int8", scale=1.0)
+    ),
 }
 
 
@@ -71,6 +86,12 @@ def test_past_a_limit_nothing_is_spent(device, message):
 def test_too_many_tiles_are_refused_before_the_result_is_allocated():
     with pytest.raises(gm.ShapeError, match="2,000,000,000 tiles"):
         Backend("emulator").matmul(ones(2**30, 1), ones(1, 2**30))
+
+
+def test_too_many_tokens_are_refused_before_they_are_routed():
+    signature = Signature(ROUTINE, (), args=2, out_dtypes=("i32", "i32", "i32", "f32"), block=(ROUTE, 8))
+    with pytest.raises(gm.ShapeError, match="choices is 2,000,000,008"):
+        build_member(signature, (View.packed(0, I32, (250_000_001, 8)), View.packed(1, F32, (250_000_001, 8))))
 
 
 def test_the_largest_sizes_can_be_planned():
@@ -143,9 +164,24 @@ def a_long_epilogue(count, fresh):
     return lambda: launches_of(gm.matmul, SQUARE, SQUARE, epilogue=lambda x: sum([x] * (count + fresh % 8), x))
 
 
+def planned(sizes, **options):
+    product, operands, keywords = Description(**options).arguments(sizes, "tn")
+    return lambda: launches_of(product, *operands, **keywords)
+
+
+def a_group_of_4_bit_weights(count, fresh):
+    return planned([Size(8 + index, 64, 8 * fresh) for index in range(count)], grouped=True, weights="int4")
+
+
+def emulated_panels(count, fresh):
+    return planned([Size(8192 * count + fresh, 16384, 8192)], dtype="f64", precision="emulated")
+
+
 # From a size, and a number that keeps every cache from knowing the call, to the work; and the usual size.
 JOBS = {
     "members": (a_group, 100),
+    "members with launches of their own": (a_group_of_4_bit_weights, 20),
+    "panels": (emulated_panels, 8),
     "outputs side by side": (column_blocks, 100),
     "groups on the host": (ragged_on_the_host, 256),
     "steps of an epilogue": (a_long_epilogue, 90),

@@ -12,6 +12,7 @@ from gemmery.lowbit.packing import FIXED_CODINGS, Unpacked, coding_of, packed
 from gemmery.lowbit.slabs import Slab, from_groups, in_groups, slabs_of, stacked
 from gemmery.problem.coding import INT4, NVFP4, Coding
 from gemmery.problem.dtypes import F16, F32, DType, dtype_of
+from gemmery.problem.limits import check_extents
 from gemmery.problem.operands import LowBit
 
 DEFAULT_GROUP = 128
@@ -36,7 +37,8 @@ def quantize(weight: Any, format: str, block: tuple[Any, Any] | None) -> LowBit:
     check_type("x", weight, "float16", "bfloat16", "float32", "float64")
     if weight.ndim < 2:
         raise ShapeError(f"x has shape {tuple(weight.shape)}, but a weight is (..., N, K)")
-    *batch, _, columns = weight.shape
+    *batch, rows, columns = weight.shape
+    check_extents(batch, 1, rows, columns)
     coding = coding_for(format, block, columns, dtype_of(type_name(weight), "x"))
     with ops.scope():
         matrices = stacked(ops, weight, batch)

@@ -25,6 +25,7 @@ from gemmery.problem.coding import (
     Coding,
 )
 from gemmery.problem.operands import LowBit
+from gemmery.problem.problem import MAX_EXTENT
 
 GROUP_MULTIPLE = 32
 FIXED_CODINGS = {MXFP4: Coding(MXFP4, 32, dtypes.I8), NVFP4: Coding(NVFP4, 16, dtypes.E4M3)}
@@ -56,6 +57,8 @@ def coding_of(format: str, group: int | None, columns: int, scale: str, zeros: b
     size = round_up(max(columns, 1), GROUP_MULTIPLE) if group is None else whole_number("a group", group, 1, ShapeError)
     if size % GROUP_MULTIPLE:
         raise ShapeError(f"a group of int4 must be a multiple of {GROUP_MULTIPLE} columns or the whole row, not {size}")
+    if size > MAX_EXTENT:
+        raise ShapeError(f"a group of int4 has {MAX_EXTENT:,} columns at most, not {size:,}: None means the whole row")
     return Coding(INT4, size, dtypes.dtype_of(scale, "scales"), zeros)
 
 

@@ -5,6 +5,7 @@ Only those layers call them, with arrays that they have checked.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gemmery.errors import ShapeError
 from gemmery.expr.program import Program
 from gemmery.problem.dtypes import dtype_of
 from gemmery.problem.map_quantize import quantized_shapes, tiled_shapes
+from gemmery.problem.problem import MAX_EXTENT
 from gemmery.problem.products.base import Shape
 from gemmery.problem.signature import Signature
 from gemmery.problem.view import View
@@ -54,6 +56,8 @@ class Routine(NamedTuple):
         name, *settings = signature.block or ()
         if name in _FLAT and any(view.strides != View.packed(0, view.dtype, view.shape).strides for view in inputs):
             raise ShapeError(f"the routine {name!r} takes packed arrays")
+        if name == ROUTE and (pairs := math.prod(inputs[0].shape)) > MAX_EXTENT:
+            raise ShapeError(f"tokens times choices is {pairs:,}, and the limit is {MAX_EXTENT:,}: pass fewer tokens")
         if name not in _SHAPES:
             return Routine(name, inputs, given)
         outs = zip(signature.out_dtypes, routine_shapes(signature, [view.shape for view in inputs]), strict=True)
