@@ -122,7 +122,9 @@ class _Loading:
         ties = model.all_tied_weights_keys
         self._ties = {target: ties.pop(target) for target, source in [*ties.items()] if replaced & {target, source}}
         self._shapes = {name: each.shape for name, each in model.state_dict().items()}
-        read = {f"^{re.escape(path)}\\." for path in self._paths} | {f"\\.{name}$" for name in OF_ACTIVATIONS}
+        # transformers tries every pattern on every tensor, so layers that differ only in their numbers share one.
+        read = {re.sub(r"\d+", r"\\d+", f"^{re.escape(path)}\\.") for path in self._paths}
+        read |= {f"\\.{name}$" for name in OF_ACTIVATIONS}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *read}
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _ROOM}
 

@@ -45,7 +45,7 @@ def _heads(model: nn.Module) -> Iterator[Any]:
             yield from (child for name, child in module.named_children() if _HEADS.fullmatch(name))
 
 
-def _routers(model: nn.Module, experts: Sequence[Any]) -> Iterator[nn.Module]:
+def _routers(model: nn.Module, experts: set[Any]) -> Iterator[nn.Module]:
     for module in model.modules():
         children = dict(module.named_children())
         counts = [len(each.down_proj) for each in children.values() if each in experts]
@@ -59,7 +59,7 @@ def _routers(model: nn.Module, experts: Sequence[Any]) -> Iterator[nn.Module]:
 
 def train_in_fp8(model: nn.Module, layers: Sequence[Any], experts: Sequence[Any], kept: set[nn.Module]) -> None:
     """The layers and the experts have been converted. Those that are `kept` stay as they are."""
-    apart = [each for each in (*_heads(model), *_routers(model, experts)) if isinstance(each, nn.Module)]
+    apart = [each for each in (*_heads(model), *_routers(model, set(experts))) if isinstance(each, nn.Module)]
     kept = kept | {module for each in apart for module in each.modules()}
     for layer in layers:
         if layer not in kept:
