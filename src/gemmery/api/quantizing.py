@@ -9,15 +9,13 @@ from gemmery.expr.functions import function_of, is_traced
 from gemmery.expr.recording import NUMBER_TYPES, TracedScaled
 from gemmery.expr.reductions import QUANTIZED_BLOCKS, QUANTIZED_TYPES, QUANTIZING_KEYS, SCALES, Quantized
 from gemmery.interop import execute, is_column_major
-from gemmery.problem.coding import INT4, MXFP4, NVFP4
+from gemmery.problem.coding import LOW_BIT_FORMATS
 from gemmery.problem.dtypes import F32, F64, HALVES, I8, dtype_of
-from gemmery.problem.operands import LowBit, Scaled
+from gemmery.problem.operands import Block, LowBit, Scaled
 from gemmery.problem.quantization import TARGET_TYPES
 from gemmery.problem.signature import QUANTIZE, OperandSignature, Signature
 from gemmery.runtime.call import Call
 
-LOW_BIT_FORMATS = INT4, MXFP4, NVFP4
-Block = tuple[int | None, int | None]
 _FUNCTIONS, _scales_of = {own: function_of(key) for own, key in QUANTIZING_KEYS.items()}, function_of(SCALES)
 
 

@@ -14,25 +14,24 @@ from numpy.lib.stride_tricks import as_strided
 
 import gemmery as gm
 from gemmery.api.products import call_of
-from gemmery.api.quantizing import LOW_BIT_FORMATS
 from gemmery.cli.epilogues import EPILOGUES, NamedEpilogue
 from gemmery.cli.problems import Size, numbers_in, with_options
 from gemmery.interop import describe
 from gemmery.lowbit.encoding import coding_for
 from gemmery.problem import dtypes
 from gemmery.problem.arithmetic import ceil_div
-from gemmery.problem.coding import BAND_ROWS, NVFP4
+from gemmery.problem.coding import BAND_ROWS, LOW_BIT_FORMATS, NVFP4
 from gemmery.problem.dtypes import F32, HALVES, I8, I32, DType, dtype_of
 from gemmery.problem.job import Job
+from gemmery.problem.operands import Block
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.problem.view import packed_strides
 from gemmery.runtime.call import Call
 from gemmery.runtime.request import validate
 
 Allocate = Callable[[tuple[int, ...], DType], Any]
-Block = tuple[int | None, int | None]
-"""The rows, and the elements along K, that share a scale. None is all."""
 _GRAINS: dict[str, Block | None] = {"none": None, "tensor": (None, None), "row": (1, None)}
+"""Of a matrix of (M or N, K)."""
 
 
 def empty(shape: tuple[int, ...], dtype: DType) -> Any:

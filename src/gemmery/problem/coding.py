@@ -23,6 +23,7 @@ BAND_ROWS, BLOCK_K = 16, 64
 BLOCK_BYTES = BAND_ROWS * BLOCK_K // 2
 BAND_ALIGNMENT = 32
 INT4, MXFP4, NVFP4 = "int4", "mxfp4", "nvfp4"
+LOW_BIT_FORMATS = INT4, MXFP4, NVFP4
 MIDDLE = 8
 """The zero point of an int4 weight that has none."""
 

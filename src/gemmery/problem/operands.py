@@ -8,6 +8,9 @@ from typing import Any
 
 from gemmery.problem.coding import Coding
 
+Block = tuple[int | None, int | None]
+"""The rows and the columns that share a scale. None is the whole axis."""
+
 
 def _transposed(array: Any) -> Any:
     return array.swapaxes(-1, -2) if getattr(array, "ndim", 0) >= 2 else array

@@ -71,10 +71,10 @@ def copy_shapes(
     """Of the values and the scales. A transposed copy's rows are padded, so that TMA can load them."""
     if not transposed:
         return tuple(x), scale_shape(x, block, given, maximum)
-    (*batch, rows, columns), turned = x, (*given[:-2], given[-1], given[-2]) if len(given) > 1 else given
-    return (*batch, columns, round_up(rows, WIDEST_ACCESS)), scale_shape(
-        (*batch, columns, rows), block, turned, maximum
-    )
+    *batch, rows, columns = x
+    its_scale = (*given[:-2], given[-1], given[-2]) if len(given) > 1 else given
+    scales = scale_shape((*batch, columns, rows), block, its_scale, maximum)
+    return (*batch, columns, round_up(rows, WIDEST_ACCESS)), scales
 
 
 def checked_scale(scale: View, x: tuple[int, ...]) -> View:
@@ -120,8 +120,8 @@ def quantization_of(signature: Signature, views: tuple[View, ...]) -> tuple[Quan
     each = len(outs) // copies_of(signature)
     found = _copy_of(x, signature.block, scale, operand.is_scaled, *outs[:each])
     if outs[each:]:
-        values, turned = outs[each].resized(-1, x.shape[-2]), scale.transposed if scale and scale.shape else scale
-        other = _copy_of(x.transposed, signature.block, turned, operand.is_scaled, values, *outs[each + 1 :])
+        values, its_scale = outs[each].resized(-1, x.shape[-2]), scale.transposed if scale and scale.shape else scale
+        other = _copy_of(x.transposed, signature.block, its_scale, operand.is_scaled, values, *outs[each + 1 :])
         found = found._replace(second=other.transposed._replace(padded=True))
     return found, (*inputs, *outs)
 

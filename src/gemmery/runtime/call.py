@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from gemmery.kernels.config import Config
 from gemmery.problem.dtypes import DType, dtype_of
-from gemmery.problem.signature import (
-    Signature,
-)
+from gemmery.problem.signature import Signature
 
 _new = tuple.__new__  # Three times as fast as a NamedTuple's own constructor.
 

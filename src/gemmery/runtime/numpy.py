@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,22 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.expr.operators import MULTIPLY
-from gemmery.expr.program import INPUT, NUMBER, OPS, Program
-from gemmery.expr.reductions import saturating_quotient
+from gemmery.expr.program import INPUT, NUMBER, Program
 from gemmery.kernels.epilogue.sinks import sink_of
 from gemmery.kernels.routines.registry import forms_of
-from gemmery.problem.dtypes import F32, I8, DType, compute_type
-from gemmery.problem.epilogue_types import EpilogueTypes, epilogue_types
+from gemmery.problem.dtypes import F32, DType, compute_type
+from gemmery.problem.epilogue_types import epilogue_types
 from gemmery.problem.job import Job
 from gemmery.problem.problem import SCALE_BLOCK, Operand, Problem
 from gemmery.problem.products.base import ALL, Part
 from gemmery.problem.quantization import Quantization
 from gemmery.problem.quantized import f32_matrix, through_workspace
-from gemmery.problem.rounding import round_to, scale_for
+from gemmery.problem.rounding import round_to
 from gemmery.problem.routines import Routine
 from gemmery.problem.signature import ALPHA
 from gemmery.problem.view import WORKSPACE, View
 from gemmery.runtime.host_folds import HostFold
+from gemmery.runtime.host_programs import evaluator, widened
+from gemmery.runtime.host_quantize import quantize
 
 Array = NDArray[Any]
 MODERATE_EXPONENT = 48
@@ -53,10 +53,10 @@ class NumPyExecutable:
     def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
         if isinstance(first := self._job.members[0].problem, Quantization):
             for copy in first.copies:
-                _quantize(copy, addresses, numbers)
+                quantize(copy, addresses, numbers)
         elif isinstance(first, Routine):
             forms, views = forms_of(first.name), self._job.members[0].views
-            evaluate = first.program and _evaluator(first.program, forms.types_of(first))
+            evaluate = first.program and evaluator(first.program, forms.types_of(first))
             leading = (first, lambda inputs: evaluate(inputs, numbers)) if evaluate else ()
             forms.on_host(*leading, *(view.as_numpy(addresses[view.buffer]) for view in views))
         count = len(self._job.members)
@@ -66,63 +66,6 @@ class NumPyExecutable:
 
 def _writes(problem: Problem) -> bool:
     return bool(problem.product.reductions or problem.product.quantized) or not problem.is_empty
-
-
-def _quantize(job: Quantization, addresses: list[int], numbers: list[float]) -> None:
-    number = numbers[job.number[0]]
-    x = job.source.as_numpy(addresses[job.source.buffer]).astype(job.compute.numpy)
-    scale: Any = job.given_scale.as_numpy(addresses[job.given_scale.buffer]) if job.given_scale else np.float32(number)
-    if job.new_scale:
-        if not job.given:
-            largest = _block_maxima(job, np.where(np.isfinite(x), np.abs(x), 0))
-            scale = scale_for(largest, job.values.dtype)
-        if job.values.dtype is I8:
-            scale = np.where(_block_maxima(job, np.isnan(x) if job.given else ~np.isfinite(x)), np.nan, scale)
-        written = job.new_scale.as_numpy(addresses[job.new_scale.buffer])
-        written[...] = scale
-        scale = written
-    if scale.ndim:
-        scale = scale[..., np.arange(x.shape[-2]) // job.block[0], :][..., np.arange(x.shape[-1]) // job.block[1]]
-    job.values.as_numpy(addresses[job.values.buffer])[...] = round_to(saturating_quotient(x, scale), job.values.dtype)
-
-
-def _block_maxima(job: Quantization, values: Array) -> Any:
-    if job.whole or not values.size:
-        return values.max(initial=0)
-    for axis, side in zip((-2, -1), job.block, strict=True):
-        values = np.maximum.reduceat(values, np.arange(0, values.shape[axis], side), axis=axis)
-    return values
-
-
-def _widened(array: Any, dtype: np.dtype[Any]) -> Any:
-    """Converts without repeating what is broadcast."""
-    if array.dtype == dtype:
-        return array
-    if 0 not in array.strides:
-        return array.astype(dtype)
-    once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
-    return np.broadcast_to(once.astype(dtype), array.shape)
-
-
-@lru_cache(maxsize=1024)
-def _evaluator(program: Program, types: EpilogueTypes) -> Callable[[Sequence[Any], list[float]], list[Any]]:
-    """From the inputs and the numbers to the results."""
-    steps = [
-        (what, operands, OPS[what].numpy if what in OPS else None, taken.numpy, stored.numpy)
-        for (what, operands), taken, stored in zip(program.steps, types.operands, types.values, strict=True)
-    ]
-
-    def evaluate(inputs: Sequence[Any], numbers: list[float]) -> list[Any]:
-        values: list[Any] = []
-        for what, operands, function, taken, stored in steps:
-            if function:
-                found = function(*[_widened(values[each], taken) for each in operands])
-            else:
-                found = (inputs if what == INPUT else numbers)[operands[0]]
-            values.append(_widened(np.asarray(found), stored))
-        return [_widened(values[result], types.results.numpy) for result in program.results]
-
-    return evaluate
 
 
 def _read(operand: Operand, part: Part, addresses: list[int]) -> Any:
@@ -142,7 +85,7 @@ def _gathered(operand: Operand, part: Part, addresses: list[int]) -> Any:
 
 def _mapped(values: Array, function: Program, dtype: DType, numbers: list[float]) -> Array:
     given, found = (values.real, values.imag) if dtype.part else (values,), np.empty_like(values)
-    results = _evaluator(function, epilogue_types(function, compute_type(dtype), len(given), (), ()))(given, numbers)
+    results = evaluator(function, epilogue_types(function, compute_type(dtype), len(given), (), ()))(given, numbers)
     for part, result in zip((found.real, found.imag) if dtype.part else (found,), results, strict=True):
         part[...] = round_to(np.asarray(result), dtype.part or dtype)
     return found
@@ -152,7 +95,7 @@ class _Product:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.is_complex = problem, problem.element.part is not None
         self.compute = (problem.element if self.is_complex else problem.compute).numpy
-        self.epilogue = _evaluator(problem.program, problem.epilogue_types)
+        self.epilogue = evaluator(problem.program, problem.epilogue_types)
         self.is_bare = problem.program == _SCALED_SUM and problem.outs[0].dtype is problem.compute
 
     def operand(self, operand: Operand, part: Part, addresses: list[int], numbers: list[float]) -> Array:
@@ -161,7 +104,7 @@ class _Product:
         values: Array = read(operand, part, addresses)
         if operand.function:
             values = _mapped(values, operand.function, operand.view.dtype, numbers)
-        values = np.asarray(_widened(values, self.compute))
+        values = np.asarray(widened(values, self.compute))
         if operand.scale:
             scale, (extent, k) = operand.scale.as_numpy(addresses[operand.scale.buffer])[batch], operand.view.shape[-2:]
             down = np.minimum(np.arange(extent)[rows] // operand.grain, scale.shape[-2] - 1)
@@ -286,7 +229,7 @@ class _QuantizingProduct:
         if _writes(self.problem):
             _product(self.problem).run(addresses, numbers)
         for job in self.jobs:
-            _quantize(job, addresses, numbers)
+            quantize(job, addresses, numbers)
 
 
 @lru_cache(maxsize=16384)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from gemmery.errors import ConfigError, GemmError
 from gemmery.interop.torch.routines import autocast_input
-from gemmery.problem.coding import INT4
-from gemmery.torch.packed import DIVISOR, FOUR_BITS, ORDER, SCALE, VALUES, Packed, Storage
+from gemmery.problem.coding import INT4, LOW_BIT_FORMATS
+from gemmery.torch.packed import DIVISOR, ORDER, SCALE, VALUES, Packed, Storage
 from gemmery.torch.saved_tensors import Saved, format_of, read
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -115,7 +115,7 @@ def read_like(saved: Saved, own: Storage) -> Packed:
 
 
 def another_format(prefix: str, formats: list[str], own: str) -> ConfigError:
-    own, *formats = [each if each in FOUR_BITS else f"torch.{each}" for each in (own, *formats)]
+    own, *formats = [each if each in LOW_BIT_FORMATS else f"torch.{each}" for each in (own, *formats)]
     return ConfigError(
         f"{prefix}weight was saved in {' or '.join(formats)}, but this layer holds {own}: "
         "load it into a model that was converted as the saved one was"

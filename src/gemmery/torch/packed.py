@@ -12,22 +12,20 @@ from torch import Tensor
 from gemmery.api.quantizing import dequantize, quantize
 from gemmery.errors import ConfigError
 from gemmery.lowbit.packing import pack
-from gemmery.problem.coding import BAND_ROWS, INT4, MIDDLE, MXFP4, NVFP4, Coding
-from gemmery.problem.operands import LowBit, Scaled
+from gemmery.problem.coding import BAND_ROWS, INT4, LOW_BIT_FORMATS, MIDDLE, Coding
+from gemmery.problem.operands import Block, LowBit, Scaled
 
-FOUR_BITS = (INT4, MXFP4, NVFP4)
 VALUES, SCALE, ORDER, DIVISOR = "weight_bits", "scale_bits", "order", "divisor_bits"
 GROUPS = (128, 64, 32)
 """Of int4, the best first."""
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
-Block = tuple[int | None, int | None]
 PER_TENSOR, PER_ROW = (None, None), (1, None)
 
 
 class Storage(NamedTuple):
     format: str
-    """One of FOUR_BITS, or the name of an 8-bit type."""
+    """One of LOW_BIT_FORMATS, or the name of an 8-bit type."""
     rows: int
     columns: int
     block: Block
@@ -101,7 +99,7 @@ def quantized(weight: Tensor, format: str, block: Block, symmetric: bool = False
     weight = weight.detach()
     if format == INT4 and symmetric:
         return of_low_bit(_symmetric_int4(weight, block[1]))
-    if format in FOUR_BITS:
+    if format in LOW_BIT_FORMATS:
         coded: Any = quantize(weight, format, block=block if format == INT4 else None)
         return of_low_bit(coded)
     if weight.is_meta:

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from gemmery.errors import ConfigError, DTypeError
-from gemmery.problem.coding import INT4
+from gemmery.errors import ConfigError
+from gemmery.problem.coding import INT4, LOW_BIT_FORMATS
 from gemmery.problem.dtypes import FP8, I8, dtype_of
-from gemmery.torch.packed import FOUR_BITS, GROUPS, PER_ROW, Block, Packed, quantized
+from gemmery.problem.operands import Block
+from gemmery.torch.packed import GROUPS, PER_ROW, Packed, quantized
 from gemmery.torch.quantized import QuantizedLinear
 from gemmery.torch.quantized_experts import Layout, QuantizedExperts, from_matrices, layout_of
 from gemmery.torch.saved_config import owners_in, record_in_configs
@@ -21,12 +22,9 @@ from gemmery.torch.subclasses import become, joined_with
 
 
 def checked_format(given: Any) -> str:
-    if isinstance(given, str) and given.strip().lower() in FOUR_BITS:
+    if isinstance(given, str) and given.strip().lower() in LOW_BIT_FORMATS:
         return given.strip().lower()
-    try:
-        return dtype_of(given, "quantize_to", (*FP8, I8)).name
-    except DTypeError as error:
-        raise DTypeError(f"{error}, {', '.join(FOUR_BITS)}") from None
+    return dtype_of(given, "quantize_to", (*FP8, I8), LOW_BIT_FORMATS).name
 
 
 def quantize_modules(model: nn.Module, layers: Sequence[Any], experts: Sequence[Any], format: str) -> None:

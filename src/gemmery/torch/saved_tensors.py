@@ -17,8 +17,9 @@ from gemmery.lowbit.packing import FIXED_CODINGS, pack, unpack
 from gemmery.problem.arithmetic import ceil_div, round_up
 from gemmery.problem.coding import INT4, MXFP4, NVFP4
 from gemmery.problem.dtypes import FP8
+from gemmery.problem.operands import Block
 from gemmery.problem.problem import SCALE_BLOCK
-from gemmery.torch.packed import DIVISOR, PER_ROW, PER_TENSOR, Block, Packed, of_low_bit, of_scaled
+from gemmery.torch.packed import DIVISOR, PER_ROW, PER_TENSOR, Packed, of_low_bit, of_scaled
 
 NAMES = ["weight", *[f"weight_{each}" for each in ("packed", "scale", "zero_point", "g_idx", "shape", "global_scale")]]
 EIGHT_BITS = (torch.int8, *[DTYPES[each] for each in FP8])

@@ -16,9 +16,7 @@ from gemmery.problem.validate import build_job
 from gemmery.problem.view import View
 from gemmery.runtime.cuda.backend import CudaBackend, CudaExecutable
 from gemmery.runtime.cuda.driver import Gpu, api, check
-from gemmery.runtime.cuda.pool import STREAM, drain, pool_of
-
-_ALIGNMENT = 256
+from gemmery.runtime.cuda.pool import ALIGNMENT, STREAM, drain, pool_of
 
 
 @lru_cache(maxsize=4096)
@@ -53,7 +51,7 @@ class HostCopyExecutable:
         self._views = list(zip(job.views(), on_gpu.views(), strict=True))
         self._first_output = len(self._views) - job.outputs
         sizes = [compact.extent()[1] for _, compact in self._views] + [self.on_gpu.workspace_bytes]
-        self._offsets = [0, *itertools.accumulate(round_up(size, _ALIGNMENT) for size in sizes)]
+        self._offsets = [0, *itertools.accumulate(round_up(size, ALIGNMENT) for size in sizes)]
 
     def upload(self, addresses: list[int], allocate: Callable[[int], int]) -> list[int]:
         """Copies the inputs, and gives the addresses that `on_gpu` takes."""

@@ -13,6 +13,8 @@ from gemmery.runtime.cuda.driver import Gpu, api, check
 
 STREAM = 2
 """CU_STREAM_PER_THREAD: each thread's own stream, so that threads do not wait for each other."""
+ALIGNMENT = 256
+"""Of what the driver allocates. Arrays that share one allocation keep it."""
 _GRANULE = 32 << 20
 """The driver grows and trims a pool in whole pieces, and refuses a limit that is not a multiple of one."""
 

@@ -13,11 +13,9 @@ from gemmery.problem.job import Job
 from gemmery.problem.signature import Places
 from gemmery.runtime.cuda.backend import CudaExecutable
 from gemmery.runtime.cuda.driver import Gpu, api, check
-from gemmery.runtime.cuda.pool import STREAM, drain, pool_of
+from gemmery.runtime.cuda.pool import ALIGNMENT, STREAM, drain, pool_of
 from gemmery.runtime.cuda.timing import Replay, graph_of, sets_for
 from gemmery.runtime.stand_ins import patterns
-
-_ALIGNMENT = 256
 
 
 class Scratch:
@@ -28,8 +26,8 @@ class Scratch:
         offsets = []
         for view in self._views:
             low, high = view.extent()
-            offsets.append(self._size + round_up(-low, _ALIGNMENT) + view.misalignment)
-            self._size = round_up(offsets[-1] + high, _ALIGNMENT)
+            offsets.append(self._size + round_up(-low, ALIGNMENT) + view.misalignment)
+            self._size = round_up(offsets[-1] + high, ALIGNMENT)
         if job.own_transpose:
             a, b = Places.of(job.signature).operands
             offsets[b] = offsets[a]

@@ -39,8 +39,8 @@ def copies_of_weight(weight: Tensor, transposed: bool) -> Copies:
     """They are made anew for each forward pass, since an optimiser may write a weight without a trace."""
     if not is_column_major(weight):
         return copies_of(weight, transposed, SQUARE)
-    as_held, turned = copies_of(weight.mT, True, SQUARE)
-    return Copies(turned, as_held if transposed else None)
+    as_held, other = copies_of(weight.mT, True, SQUARE)
+    return Copies(other, as_held if transposed else None)
 
 
 def arrays_of(*operands: Any) -> list[Tensor]:

@@ -143,11 +143,11 @@ def gated_forward(setting: Setting, rows: Rows, x: Copies, weights: Sequence[Ten
 
     targets = (ROWS, (0,)), (COLUMNS, (0,) if setting.weights[-1].needed else ()), (ROWS, (1, 2) if goes_back else ())
     halves = found if len(found) == 2 else found[0].chunk(2, 1)
-    hidden, turned, both = quantized_results(function, halves, targets, columns=shares, spans=rows.spans)
+    hidden, transposed, both = quantized_results(function, halves, targets, columns=shares, spans=rows.spans)
     down = copies_of_weight(weights[-1], goes_back)
     saved = arrays_of(
         x.transposed,
-        None if turned is None else turned.parts(1)[0],
+        None if transposed is None else transposed.parts(1)[0],
         None if both is None else both.whole,
         down.transposed,
         *[each.transposed for each in first],
@@ -177,9 +177,9 @@ def gated_backward(setting: Setting, rows: Rows, saved: Sequence[Tensor], dy: Co
         (COLUMNS, (0, 1) if learns else ()),
         (SUMS, (2,) if setting.needs_extra else ()),
     )
-    plain, turned, sums = quantized_results(function, matrices, targets, columns=shares, spans=rows.spans)
+    plain, transposed, sums = quantized_results(function, matrices, targets, columns=shares, spans=rows.spans)
     dx = None
     for part, weight in zip(for_each_weight(plain), first, strict=True):
         dx = rows.product(part, weight, of_x.dtype, dx) if of_x.needed else None
-    d_first = [_of_weight(rows, own, part, x) for own, part in zip(of_first, for_each_weight(turned), strict=True)]
+    d_first = [_of_weight(rows, own, part, x) for own, part in zip(of_first, for_each_weight(transposed), strict=True)]
     return [dx, *d_first, d_down, None if sums is None else column_sums(sums, torch.float32)]
