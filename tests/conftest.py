@@ -80,4 +80,5 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--large-models", action="store_true", help="Convert and load models of ten times the usual size.")
     parser.addoption("--every-variant", action="store_true", help="Run every candidate kernel on the emulator.")

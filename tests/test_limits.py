@@ -10,8 +10,10 @@ import pytest
 from harness import Backend, assert_exact, guarded, holding, integers, launches_of, numpy_type, wide
 
 import gemmery as gm
+from gemmery.api.precompiling import sources_over
 from gemmery.cli.description import Description
 from gemmery.cli.problems import Size
+from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import F32, I32
 from gemmery.problem.routines import ROUTE
 from gemmery.problem.signature import ROUTINE, Signature
@@ -177,11 +179,27 @@ def emulated_panels(count, fresh):
     return planned([Size(8192 * count + fresh, 16384, 8192)], dtype="f64", precision="emulated")
 
 
+def quantized_rows(count, fresh):
+    weight = np.ones((count + fresh, 512), np.float32)
+    return lambda: gm.quantize(weight, "int4")
+
+
+def values_of_m(count, fresh):
+    job = Description(weights="int4", epilogue="swiglu").arguments([Size(2, 64 * fresh, 4096)], "tn").job()
+    return lambda: sources_over(job, range(1, count + 1), None, Target.named("sm_90"))
+
+
 # From a size, and a number that keeps every cache from knowing the call, to the work; and the usual size.
 JOBS = {
     "members": (a_group, 100),
     "members with launches of their own": (a_group_of_4_bit_weights, 20),
     "panels": (emulated_panels, 8),
+    "rows of a 4-bit weight": (quantized_rows, 1024),
+    "values of M": (values_of_m, 32),
+    "gathered rows, reduced": (
+        lambda n, fresh: planned([Size(n + fresh, 4096, 4096)], gathered=True, epilogue="logsumexp"),
+        65536,
+    ),
     "outputs side by side": (column_blocks, 100),
     "groups on the host": (ragged_on_the_host, 256),
     "steps of an epilogue": (a_long_epilogue, 90),
@@ -204,13 +222,17 @@ def seconds(function):
         gc.enable()
 
 
-@pytest.mark.parametrize("name", JOBS)
-def test_ten_times_the_job_costs_the_host_at_most_about_ten_times_as_much(name):
+def assert_linear(name, job, usual):
     """Quadratic growth would give 100. The constants cover a coarse clock, and a cache that resizes."""
-    (job, usual), fresh = JOBS[name], itertools.count(8, 21)
+    fresh = itertools.count(8, 21)
     job(usual, next(fresh))()
     times = [min(seconds(job(size, next(fresh))) for _ in range(2)) for size in (usual, 10 * usual)]
     peaks = [peak_bytes(job(size, next(fresh))) for size in (usual, 10 * usual)]
     print(f"{name}: {times[0] * 1e3:.1f} to {times[1] * 1e3:.1f} ms, {peaks[0] >> 10} to {peaks[1] >> 10} KiB")
     assert times[1] < 30 * times[0] + 0.3
     assert peaks[1] < 30 * peaks[0] + 2**23
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_ten_times_the_job_costs_the_host_at_most_about_ten_times_as_much(name):
+    assert_linear(name, *JOBS[name])
