@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 from harness import NO_GPU, Backend
 from hypothesis import HealthCheck, settings
+from libraries import Library
 
 from gemmery.cli.main import main
+from gemmery.lowbit import array_ops
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
@@ -39,6 +41,19 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(
+    params=["numpy", "torch-cpu", "jax", *(pytest.param(x, marks=pytest.mark.gpu) for x in ("torch-cuda", "cupy"))]
+)
+def library(request):
+    return Library(request.param)
+
+
+@pytest.fixture
+def small_slabs(monkeypatch):
+    monkeypatch.setattr(array_ops.ArrayOps, "slab", 1)
+    monkeypatch.setattr(array_ops, "HOST_SLAB", 1)
+
+
 @pytest.fixture
 def gemmery(monkeypatch, capsys):
     """Gives the exit status, and what was printed."""
@@ -65,4 +80,5 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--large-models", action="store_true", help="Convert and load models of ten times the usual size.")
     parser.addoption("--every-variant", action="store_true", help="Run every candidate kernel on the emulator.")

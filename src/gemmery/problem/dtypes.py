@@ -38,6 +38,14 @@ class DType:
         info: Any = np.iinfo if self.numpy.kind == "i" else ml_dtypes.finfo
         return float(info(self.numpy).max)
 
+    @property
+    def epsilon(self) -> float:
+        """The gap between 1 and the next float, or 0 for an integer type."""
+        import ml_dtypes
+
+        info: Any = ml_dtypes.finfo
+        return 0.0 if self.numpy.kind == "i" else float(info(self.numpy).eps)
+
     def __repr__(self) -> str:
         return self.name
 
