@@ -29,6 +29,11 @@ def test_regret(cases):
             assert np.mean(found) < 1.04, name
 
 
+def test_regret_where_cublas_won():
+    regrets = [case.timed[0][1] / min(time for _, time in case.timed) for case in timings.load(timings.LOSERS)]
+    assert len(regrets) > 50 and np.mean(regrets) < 1.05 and max(regrets) < 1.45
+
+
 def test_estimates_are_near_the_times(cases):
     errors = [np.log(case.timed[0][0].cycles / CYCLES_PER_MICROSECOND / case.timed[0][1]) for case in cases]
     assert np.median(np.abs(errors)) < 0.08

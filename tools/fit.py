@@ -102,7 +102,7 @@ def _arguments(choices: list[Choice]) -> tuple[Any, ...]:
 
 
 def fit(timed: Timed, start: Table, only: list[str] | None = None) -> Table:
-    """A new part has no earlier fit to stay near, so `only` its constants move, and freely."""
+    """With `only`, those parts' constants move, and more freely. A large loss counts once more, by its square."""
     moving = only or list(start)
 
     def scaled(changes: Floats, digits: int = 17) -> Table:
@@ -117,7 +117,8 @@ def fit(timed: Timed, start: Table, only: list[str] | None = None) -> Table:
 
     def residuals(changes: Floats) -> Floats:
         errors = timed.residuals(constants_of(scaled(changes)))
-        return np.append(STIFFNESS * changes / (20 if only else 1), errors / (1 + (errors / OUTLIER) ** 2) ** 0.25)
+        tempered, losses = errors / (1 + (errors / OUTLIER) ** 2) ** 0.25, errors[-len(timed.names) :]
+        return np.concatenate([STIFFNESS * changes / (2 if only else 1), tempered, losses / timed.importance])
 
     unchanged = np.zeros(sum(len(start[part]) for part in moving))
     return scaled(least_squares(residuals, unchanged, max_nfev=40).x, 3)
@@ -133,11 +134,12 @@ def text_of(table: Table) -> str:
 
 
 def main(
-    path: Path = timings.FILE,
+    path: Annotated[list[Path] | None, typer.Option(help="Timings, in place of the kept ones.")] = None,
     part: Annotated[list[str] | None, typer.Option(help="Fit only these parts' constants.")] = None,
     write: Annotated[bool, typer.Option(help="Rewrite constants.json.")] = False,
 ) -> None:
-    timed, start = Timed(timings.load(path)), json.loads(CONSTANTS_FILE.read_bytes())
+    cases = [case for each in path or (timings.FILE, timings.LOSERS) for case in timings.load(each)]
+    timed, start = Timed(cases), json.loads(CONSTANTS_FILE.read_bytes())
     timed.report(start)
     timed.report(fitted := fit(timed, start, part))
     if write:

@@ -29,6 +29,8 @@ from gemmery.selection.choice import Choice
 from gemmery.selection.select import select
 
 FILE = Path(__file__).with_name("timings.json")
+LOSERS = FILE.with_name("losers.json")
+"""Random cases that were timed because cuBLAS won them. They are fitted too, but are no fair sample."""
 HOPPER = Target.named("sm_90")
 SEEDS = range(1000, 1020)
 """Only these random suites are fitted, so that every other seed stays unseen."""
@@ -68,17 +70,18 @@ def _quantized_experts(count: int, rows: int, n: int, k: int) -> Workload:
     return replace(plain, name=f"{plain.name}, int4 weights", make=make)
 
 
-def _on_simt(plain: Workload) -> Workload:
-    """Other cards than the timed one take that mainloop for f32."""
+def _on(mainloop: str, plain: Workload) -> Workload:
+    """With a mainloop that other cards than the timed one take by default."""
 
     def make(arrays: Arrays) -> Arguments:
         operands, keywords = plain.make(arrays)
-        return operands, keywords | {"config": gm.Config(mainloop="simt")}
+        return operands, keywords | {"config": gm.Config(mainloop=mainloop)}
 
-    return replace(plain, name=f"{plain.name}, simt", make=make)
+    return replace(plain, name=f"{plain.name}, {mainloop}", make=make)
 
 
 FIXED = SUITES | {
+    "mma": [_on("mma", each) for suite in ("large", "wave", "decode", "batched") for each in SUITES[suite]],
     "more": [
         *(fused(*size, kind) for size in _SIZES for kind in ("gelu", "residual", "swiglu")),
         *(scaled(*size, "block") for size in _SIZES),
@@ -152,11 +155,16 @@ def write(path: Path, card: str, cases: Cases) -> None:
     path.write_text(f'{{"card":{json.dumps(card)},\n"kernels":{json.dumps(kernels)},\n"cases":{{\n{lines}\n}}}}\n')
 
 
+@cache
+def _fitted_workloads() -> list[Workload]:
+    plain = workloads_of(list(FIXED), list(SEEDS))
+    return [*plain, *(_on("simt", each) for each in plain)]
+
+
 def load(path: Path = FILE) -> list[Case]:
     """Matches the timings with today's candidates."""
     (_, cases), found = read(path), []
-    workloads = workloads_of(list(FIXED), list(SEEDS))
-    for workload in (*workloads, *map(_on_simt, workloads)):
+    for workload in _fitted_workloads():
         if times := cases.get(workload.name):
             default = default_of(workload)
             timed = [(choice, times[key]) for choice in default.rivals() if (key := key_of(choice)) in times]
