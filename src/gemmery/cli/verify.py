@@ -8,11 +8,12 @@ from typing import Annotated
 
 import typer
 
-from gemmery.cli.fuzz.campaign import Outcome, Task, run_recipes
+from gemmery.cli.fuzz.campaign import Outcome, families_for, run_recipes, share_out
+from gemmery.cli.fuzz.families.registry import FAMILIES, named
 from gemmery.cli.fuzz.machine import Device
 from gemmery.cli.output import JsonOption, print_json, progress_bar
 from gemmery.errors import ConfigError, DeviceError
-from gemmery.kernels.config import Config
+from gemmery.kernels.config import MAINLOOP_NAMES, Config
 from gemmery.runtime.cuda import compiler
 from gemmery.runtime.cuda.driver import gpu
 from gemmery.runtime.emulator import compiler as host_compiler
@@ -30,7 +31,11 @@ def verify(
         int | None,
         typer.Option(min=1, max=MAX_KERNELS, help="How many kernels share the cases. By default 300 for 20,000."),
     ] = None,
-    mainloop: Annotated[str | None, typer.Option(help="Check only wgmma, mma or simt.")] = None,
+    family: Annotated[
+        list[str] | None,
+        typer.Option(help=f"Check only these, repeated or with commas between them: {', '.join(FAMILIES)}."),
+    ] = None,
+    mainloop: Annotated[str | None, typer.Option(help=f"Check only one of {', '.join(MAINLOOP_NAMES)}.")] = None,
     device: Annotated[
         str | None, typer.Option(help="cuda or emulator. The default is cuda, or with --arch the emulator.")
     ] = None,
@@ -42,10 +47,11 @@ def verify(
     json: JsonOption = False,
 ) -> None:
     """Check random products against NumPy. The exit status is 0 only if every one is right."""
-    started, mainloop = time.monotonic(), Config(mainloop=mainloop).mainloop
+    started, asked, mainloop = time.monotonic(), named(family or ()), Config(mainloop=mainloop).mainloop
     machine, where = _device(device, arch)
+    families = families_for(asked, machine, mainloop)
     recipes = min(cases, kernels or round(300 * math.sqrt(cases / 20_000)))
-    tasks = [Task(seed, index, len(range(index, cases, recipes)), machine, mainloop) for index in range(recipes)]
+    tasks = share_out(cases, recipes, seed, machine, families, mainloop)
     outcomes: list[Outcome] = []
     with progress_bar() as progress:
         bar = progress.add_task("Verifying", total=cases)
@@ -55,21 +61,25 @@ def verify(
             if outcome.failure and not json:
                 shown = sum(bool(each.failure) for each in outcomes) <= PRINTED_CALLS
                 fault = outcome.failure.fault.replace("\n", "\n# ")
-                print(f"# FAIL: {fault}\n{outcome.failure.call * shown}", flush=True)
+                print(f"# FAIL in {outcome.failure.family}: {fault}\n{outcome.failure.call * shown}", flush=True)
 
     failures = sorted(outcome.failure for outcome in outcomes if outcome.failure)
     products = {digest for outcome in outcomes for digest in outcome.products}
     helpers = {digest for outcome in outcomes for digest in outcome.helpers}
-    ran, lost = sum(outcome.cases for outcome in outcomes), any(outcome.device_lost for outcome in outcomes)
+    by_family = {name: sum(each.cases for each in outcomes if each.task.draw.family == name) for name in families}
+    ran, lost = sum(by_family.values()), any(outcome.device_lost for outcome in outcomes)
     seconds = time.monotonic() - started
     if json:
-        counts = {"cases": ran, "kernels": len(products), "helper_kernels": len(helpers), "seconds": seconds}
+        counts = {"cases": ran, "families": by_family, "kernels": len(products), "helper_kernels": len(helpers)}
         found = [failure._asdict() for failure in failures]
-        print_json({"device": where, "seed": seed, **counts, "stopped_early": lost, "failures": found})
+        print_json(
+            {"device": where, "seed": seed, **counts, "seconds": seconds, "stopped_early": lost, "failures": found}
+        )
     else:
         print(
             f"{ran:,} cases on {where}, seed {seed}: {f'{len(failures):,} FAILED' if failures else 'all passed'}\n"
-            f"{len(products):,} product kernels and {len(helpers):,} that pack, upload or reduce, in {seconds:.0f} s"
+            f"{', '.join(f'{name} {count:,}' for name, count in by_family.items())}\n"
+            f"{len(products):,} product kernels and {len(helpers):,} others, in {seconds:.0f} s"
             + "\nStopped early: a process cannot use its GPU after a kernel's fault"
             * lost
         )

@@ -8,12 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gemmery import ops
-from gemmery.api.products import call_of
-from gemmery.cli.fuzz.case import SCALES, Array, Case, arrays_in
+from gemmery.cli.fuzz import data
+from gemmery.cli.fuzz.case import Array, Case, Derived, arrays_in, leaves_in
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.dtypes import dtype_of
-from gemmery.runtime.call import Call
 
 ALIGNMENT = 256
 GUARD_BYTES = 1024
@@ -34,14 +32,6 @@ def numpy_type(name: str) -> np.dtype[Any]:
 def _guard(dtype: np.dtype[Any]) -> int:
     """A byte that makes NaN, or else an unlikely integer."""
     return 0x5B if dtype.kind in "ib" else 0x80 if dtype.name.endswith("fnuz") else 0xFF
-
-
-@cache
-def _palette(dtype: np.dtype[Any], fill: int | str) -> NDArray[Any]:
-    """256 values to draw from: a look-up is quicker than a cast."""
-    if fill == SCALES:
-        return np.resize([0.5, 1, 2], 256).astype(dtype)
-    return np.linspace(-int(fill) - 0.49, int(fill) + 0.49, 256).round().astype(dtype)
 
 
 class Arena:
@@ -67,28 +57,21 @@ class Arena:
             array.shape, dtype, self.memory if memory is None else memory, self._places[array][1], strides
         )
 
-    def call(self) -> Call:
-        product, operands, keywords = self.case.realised(self.view, ops)
-        return call_of("check", product, operands, keywords)
-
     def fill(self) -> None:
         for array, (begin, _, end) in self._places.items():
-            view = self.view(array)
-            self.memory[begin:end] = _guard(view.dtype)
-            if isinstance(array.fill, tuple):
-                view[...] = array.fill
-            elif array.fill is not None and view.size:
-                random = np.random.default_rng(array.seed)
-                view[...] = _palette(view.dtype, array.fill).take(random.integers(256, size=view.shape, dtype=np.uint8))
-                for _ in range(array.nans):
-                    view[tuple(random.integers(extent) for extent in view.shape)] = np.nan
+            self.memory[begin:end] = _guard(numpy_type(array.dtype))
+            data.write(array, self.view(array))
+        for leaf in leaves_in(self.case.operands):
+            if isinstance(leaf, Derived):
+                leaf.fill(self.view)
 
-    def stray_writes(self, after: Bytes, outs: list[Array]) -> str | None:
-        """Describes what differs in `after`, a copy of this memory, outside `outs`. Resets those in the copy."""
-        for out in outs:
-            bits = f"u{numpy_type(out.dtype).itemsize}"
-            self.view(out, after).view(bits)[...] = self.view(out).view(bits)
-        changed = np.flatnonzero(after != self.memory)
+    def stray_writes(self, before: Bytes) -> str | None:
+        """Describes what has changed outside `out`. It overwrites `out` in `before`, a copy of this memory."""
+        for out in arrays_in(self.case.keywords.get("out")):
+            size = numpy_type(out.dtype).itemsize
+            bits = f"{'u' if size <= 8 else 'V'}{size}"
+            self.view(out, before).view(bits)[...] = self.view(out).view(bits)
+        changed = np.flatnonzero(before != self.memory)
         if not changed.size:
             return None
         array, first = next((array, first) for array, (_, first, end) in self._places.items() if changed[0] < end)

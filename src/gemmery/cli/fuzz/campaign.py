@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import multiprocessing
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
@@ -13,23 +14,23 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gemmery.cli.fuzz.checking import check
+from gemmery.cli.fuzz.families.registry import FAMILIES, rota
 from gemmery.cli.fuzz.machine import Device
-from gemmery.cli.fuzz.variations import trials
-from gemmery.errors import DeviceError
+from gemmery.cli.fuzz.variations import Draw, can_draw, check_mainloop, trials
+from gemmery.errors import ConfigError, DeviceError
 
 _BLAS_THREADS = ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 
 class Task(NamedTuple):
-    seed: int
     recipe: int
     cases: int
-    device: Device
-    mainloop: str | None
+    draw: Draw
 
 
 class Failure(NamedTuple):
     recipe: int
+    family: str
     fault: str
     call: str
     """A Python program that repeats it."""
@@ -45,14 +46,34 @@ class Outcome:
     device_lost: bool = False
 
 
+def families_for(asked: Sequence[str], device: Device, mainloop: str | None) -> tuple[str, ...]:
+    """By default, all that can run there."""
+    check_mainloop(device, mainloop)
+    found = tuple(name for name in asked or FAMILIES if can_draw(name, device, mainloop))
+    if missing := [name for name in asked if name not in found]:
+        where = f"sm_{device.target.arch}" + f" with --mainloop {mainloop}" * bool(mainloop)
+        raise ConfigError(f"no case of {' or '.join(missing)} can run on {where}: leave that family out")
+    return found
+
+
+def share_out(
+    cases: int, recipes: int, seed: int, device: Device, families: tuple[str, ...], mainloop: str | None
+) -> list[Task]:
+    """Those with the most kernels to compile come first, so that none of them is left to run alone at the end."""
+    tasks, turns = [], Counter[str]()
+    for index, name in zip(range(recipes), itertools.cycle(rota(families))):
+        draw = Draw(f"{seed} {index}", device, name, seed + turns[name], families, mainloop)
+        tasks.append(Task(index, len(range(index, cases, recipes)), draw))
+        turns[name] += 1
+    return sorted(tasks, key=lambda task: -FAMILIES[task.draw.family].spare_helpers)
+
+
 def run_recipe(task: Task) -> Outcome:
     """Stops at the first failure, since more of the same kernel would say little."""
-    outcome = Outcome(task, device_lost=task.device.is_lost())
+    outcome = Outcome(task, device_lost=task.draw.device.is_lost())
     if outcome.device_lost:
         return outcome
-    for case, device, products, helpers, _ in itertools.islice(
-        trials(f"{task.seed} {task.recipe}", task.device, task.mainloop), task.cases
-    ):
+    for case, device, products, helpers, _ in itertools.islice(trials(task.draw), task.cases):
         outcome.cases += 1
         outcome.products |= products
         outcome.helpers |= helpers
@@ -60,7 +81,8 @@ def run_recipe(task: Task) -> Outcome:
             check(device, case.product, *case.operands, **case.keywords)
         except Exception as error:
             fault = str(error) if isinstance(error, AssertionError) else f"{type(error).__name__}: {error}"
-            outcome.failure, outcome.device_lost = Failure(task.recipe, fault, case.script(device)), device.is_lost()
+            outcome.failure = Failure(task.recipe, task.draw.family, fault, case.script(device))
+            outcome.device_lost = device.is_lost()
             break
     return outcome
 

@@ -1,6 +1,7 @@
 """Runs a case on a byte-for-byte copy of its arena, in the memory of a GPU or of the emulator.
 
-So kernels meet the real strides, misalignment and guards. The workspace follows, between guards of its own.
+So kernels meet the real strides, misalignment and guards. The results that a call allocates, and its workspace, follow
+the arena, between guards of their own.
 """
 
 from __future__ import annotations
@@ -12,24 +13,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gemmery.api import devices
-from gemmery.cli.fuzz.arena import Arena, Bytes, aligned_bytes
+from gemmery.cli.fuzz.arena import ALIGNMENT, Arena, Bytes, aligned_bytes
+from gemmery.cli.fuzz.case import brief_repr
 from gemmery.errors import DeviceError
-from gemmery.interop import describe
+from gemmery.kernels.config import Config
+from gemmery.kernels.launch import LaunchList
 from gemmery.kernels.target import Target
-from gemmery.runtime.backend import Backend
+from gemmery.problem.arithmetic import round_up
+from gemmery.problem.job import Job
+from gemmery.runtime.backend import Backend, Executable
 from gemmery.runtime.cuda.backend import CudaBackend
-from gemmery.runtime.cuda.driver import api, check, gpu
+from gemmery.runtime.cuda.driver import Gpu, api, check, gpu
 from gemmery.runtime.cuda.pool import STREAM
-from gemmery.runtime.hosts import host_backend
-from gemmery.runtime.pipeline import prepare
+from gemmery.runtime.hosts import host_backend, running_on
 
 POISON = 0xFF
-WORKSPACE_GUARD_BYTES = 4096
+SCRATCH_GUARD_BYTES = 4096
 PATIENCE = 60
 """Seconds, after which a GPU's kernel counts as deadlocked."""
 
@@ -87,12 +91,69 @@ class _GpuMemory:
         return data
 
 
-_MEMORIES: dict[str, _GpuMemory | _HostMemory] = {"cuda": _GpuMemory(), "emulator": _HostMemory()}
+_GPU_MEMORY = _GpuMemory()
+
+
+class _Mirror(Backend):
+    """Stands before a device's back end for one call on an arena's arrays."""
+
+    def __init__(self, device: Device, memory: Bytes) -> None:
+        self._backend, self._there = _backend(device), _GPU_MEMORY if device.name == "cuda" else _HostMemory()
+        self.memory, self.overrun = memory, False
+
+    @property
+    def target(self) -> Target | None:
+        return self._backend.target
+
+    @property
+    def gpu(self) -> Gpu | None:
+        return self._backend.gpu
+
+    def admit(self, job: Job, config: Config | None) -> Job:
+        return self._backend.admit(job, config)
+
+    def load(self, job: Job, launches: LaunchList) -> Executable:
+        return _Mirrored(self, self._backend.load(job, launches), job)
+
+    def run(self, executable: Executable, job: Job, addresses: list[int], numbers: list[float]) -> None:
+        """Where `addresses` are not in the arena, they are those of new results."""
+        there, start, size, views = self._there, self.memory.ctypes.data, self.memory.size, job.views()
+        offsets = [address - start for address in addresses[:-1]]
+        new = {index: views[index].extent()[1] for index, offset in enumerate(offsets) if not 0 <= offset < size}
+        guards = [(size, size + SCRATCH_GUARD_BYTES)]
+        for length in (*new.values(), executable.workspace_bytes):
+            end = guards[-1][1] + length
+            guards.append((end, round_up(end, ALIGNMENT) + SCRATCH_GUARD_BYTES))
+        *places, workspace = (end for _, end in guards[:-1])
+        for index, place in zip(new, places, strict=True):
+            offsets[index] = place
+        last, total = guards.pop()
+        with there.lease(total) as base:
+            there.write(base, self.memory)
+            there.fill(base + size, total - size)
+            executable.run([base + offset for offset in (*offsets, workspace)], numbers, STREAM)
+            front, back = there.read(base, workspace), there.read(base + last, total - last)
+        self.memory[...] = front[:size]
+        for index, length in new.items():
+            ctypes.memmove(addresses[index], front.ctypes.data + offsets[index], length)
+        self.overrun |= any((each != POISON).any() for each in (back, *(front[slice(*guard)] for guard in guards)))
+
+
+@dataclass
+class _Mirrored:
+    mirror: _Mirror
+    executable: Executable
+    job: Job
+    workspace_bytes: int = 0
+
+    def run(self, addresses: list[int], numbers: list[float], stream: int) -> None:
+        self.mirror.run(self.executable, self.job, addresses, numbers)
 
 
 class Aftermath(NamedTuple):
-    memory: Bytes
-    workspace_overrun: bool
+    returned: Any
+    overrun: bool
+    """Whether a guard of the workspace, or of a result that the call allocated, was written."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,8 +166,7 @@ class Device:
     seed: int | None = None
 
     def __repr__(self) -> str:
-        given = [f"{name}={value!r}" for name, value in vars(self).items() if name != "name" and value is not None]
-        return f"Device({', '.join([repr(self.name), *given])})"
+        return brief_repr(self, 1)
 
     @property
     def target(self) -> Target:
@@ -126,18 +186,13 @@ class Device:
             return True
 
     def run(self, arena: Arena) -> Aftermath:
-        call, memory, size = arena.call(), _MEMORIES[self.name], arena.memory.size
-        executable = prepare(describe(call, "check")._replace(host=_backend(self))).executable
-        scratch = executable.workspace_bytes + 2 * WORKSPACE_GUARD_BYTES
-        with memory.lease(size + scratch) as base:
-            shift = base - arena.memory.ctypes.data
-            addresses = [array.ctypes.data + shift for array in (*call.inputs, *(call.outs or ()))]
-            memory.write(base, arena.memory)
-            memory.fill(base + size, scratch)
-            executable.run([*addresses, base + size + WORKSPACE_GUARD_BYTES], call.numbers, STREAM)
-            front = memory.read(base, size + WORKSPACE_GUARD_BYTES)
-            back = memory.read(base + size + scratch - WORKSPACE_GUARD_BYTES, WORKSPACE_GUARD_BYTES)
-        return Aftermath(front[:size], bool((front[size:] != POISON).any() or (back != POISON).any()))
+        """The arena then holds what the device's copy of it does."""
+        mirror = _Mirror(self, arena.memory)
+        try:
+            with running_on(mirror):
+                return Aftermath(arena.case.run(arena.view), mirror.overrun)
+        finally:
+            del mirror.memory  # The memo of prepared calls keeps the mirror.
 
 
 @cache

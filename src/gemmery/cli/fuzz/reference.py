@@ -1,62 +1,64 @@
 """What each product must give, from NumPy alone. It shares no code with the back ends.
 
-Sums are taken in f64, and are exact because the inputs are small integers. Epilogues then compute
-in the documented type, so every result but an activation's must match exactly.
+Everything is computed in f64. The inputs are so small that a kernel's own arithmetic is exact too, so every result but
+an `Ending` must match exactly. A family adds an operand through `dense`, and the end of an epilogue as an `Ending`.
 """
 
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, singledispatch
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
 from gemmery.cli.fuzz.case import Case
+from gemmery.cli.fuzz.expected import Expected, Values, rounded, wide
 from gemmery.problem.operands import Mapped, Scaled
 
-Values = NDArray[Any]
 SCALE_BLOCK = 128
-TOLERANCES = {"float32": 1e-5, "float64": 1e-13}
-"""Of an activation, as a share of 1 + |result|, by the type in which it is computed."""
+F32_TOLERANCE, F64_TOLERANCE = 1e-5, 1e-13
+"""The relative error of what cannot be exact, by the type in which the epilogue computes."""
 
 
-class Expected(NamedTuple):
-    """An output before its rounding. An activation gives one of these, so it must be an epilogue's last step."""
+class Frame(NamedTuple):
+    """What a call does to every value that its epilogue returns."""
 
-    values: Values
-    tolerance: float = 0.0
+    shape: tuple[int, ...]
+    tolerance: float = 0
+    row_cuts: list[int] | None = None
+    """In ragged rows: 0, and then the end of each group."""
+    symmetric: bool = False
 
-    def mismatches(self, got: Values) -> NDArray[np.bool_]:
-        wide = _wide(got)
-        if not self.tolerance:
-            low = rounded(self.values, got.dtype)
-            right = wide == low
-        else:
-            margin = self.tolerance * (1 + np.abs(self.values))
-            low = rounded(self.values - margin, got.dtype)
-            right = (low <= wide) & (wide <= rounded(self.values + margin, got.dtype))
-        return np.asarray(~(right | (np.isnan(wide) & np.isnan(low))))
-
-
-def rounded(values: Values, dtype: np.dtype[Any]) -> Values:
-    """Finite values or NaN, rounded once to the nearest of `dtype`, ties to even."""
-    if dtype.kind == "i":
-        return np.asarray(np.rint(np.clip(np.nan_to_num(values), np.iinfo(dtype).min, np.iinfo(dtype).max)))
-    if dtype.kind == "f" and dtype.itemsize >= 4:
-        return values.astype(dtype)
-    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    last_place = np.maximum(np.frexp(values)[1] - 1, info.minexp) - info.nmant
-    nearest, largest = np.ldexp(np.rint(np.ldexp(values, -last_place)), last_place), float(info.max)
-    if dtype.itemsize == 1:
-        return np.asarray(np.clip(nearest, -largest, largest))
-    return np.asarray(np.where(np.abs(nearest) > largest, np.copysign(np.inf, nearest), nearest))
+    def whole(self, value: Any) -> Values:
+        values = wide(np.broadcast_to(value, self.shape))
+        if self.row_cuts:
+            values[self.row_cuts[-1] :] = 0
+        if self.symmetric:
+            return np.where(np.tri(self.shape[-1], dtype=bool), values, values.swapaxes(-1, -2))
+        return values
 
 
-def _activation(function: Any) -> Any:
-    return lambda x: Expected(function(_wide(x)), TOLERANCES[x.dtype.name])
+class Ending(ABC):
+    """The last step of an epilogue, which is inexact or not element-wise."""
+
+    @abstractmethod
+    def expected(self, frame: Frame) -> list[Expected]:
+        """One for each array that it gives."""
+
+
+@dataclass
+class _Activation(Ending):
+    function: Callable[[Values], Values]
+    x: Values
+
+    def expected(self, frame: Frame) -> list[Expected]:
+        values = frame.whole(self.function(self.x))
+        return [Expected(values, frame.tolerance * (1 + np.abs(values)))]
 
 
 def _erf(x: Values) -> Values:
@@ -64,7 +66,7 @@ def _erf(x: Values) -> Values:
     return np.array([math.erf(value) for value in distinct])[places].reshape(x.shape)
 
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[Values], Values]] = {
     "tanh": np.tanh,
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "silu": lambda x: x / (1 + np.exp(-x)),
@@ -73,17 +75,45 @@ ACTIVATIONS = {
 }
 OPS = SimpleNamespace(
     relu=lambda x: np.maximum(x, 0),
-    abs=np.abs,
-    minimum=np.minimum,
-    maximum=np.maximum,
     clamp=np.clip,
-    where=np.where,
-    **{name: _activation(function) for name, function in ACTIVATIONS.items()},
+    **{name: getattr(np, name) for name in ("abs", "minimum", "maximum", "where", "conj", "real", "imag")},
+    **{name: partial(_Activation, function) for name, function in ACTIVATIONS.items()},
 )
 
 
+def spread(scale: Any, shape: tuple[int, ...]) -> Values:
+    """Scales of any grain, so that they broadcast against values of this shape."""
+    scale = wide(scale)
+    for axis in (-2, -1) if scale.ndim > 1 else ():
+        if scale.shape[axis] not in (1, shape[axis]):
+            scale = scale.take(np.arange(shape[axis]) // SCALE_BLOCK, axis)
+    return np.asarray(scale)
+
+
+@singledispatch
+def dense(operand: Any) -> Values:
+    """The values that an operand stands for."""
+    return wide(operand)
+
+
+@dense.register
+def _mapped(operand: Mapped) -> Values:
+    return wide(rounded(operand.function(wide(operand.values)), operand.values.dtype))
+
+
+@dense.register
+def _scaled(operand: Scaled) -> Values:
+    return np.asarray(wide(operand.values) * spread(operand.scale, operand.shape))
+
+
+def outputs_of(results: Any, frame: Frame) -> list[Expected]:
+    if isinstance(results, tuple):
+        return [output for result in results for output in outputs_of(result, frame)]
+    return results.expected(frame) if isinstance(results, Ending) else [Expected(frame.whole(results))]
+
+
 def expected(case: Case) -> list[Expected]:
-    """For a case that is realised with OPS: one for each array of `out`, in order."""
+    """For a case that is realised for the reference: one for each array that the call returns, in order."""
     product, (a, b, *more), keywords = case
     if product.__name__ != "grouped_matmul":
         return _outputs(a, b, _cuts(a, more, keywords), keywords)
@@ -105,27 +135,11 @@ def _cuts(a: Any, more: list[Any], keywords: dict[str, Any]) -> list[int] | None
     return [index * (k // count - k // count % multiple) for index in range(count)] + [k]
 
 
-def _wide(array: Any) -> Values:
-    return np.asarray(array).astype(np.float64)
-
-
-def _operand(operand: Any) -> Values:
-    if isinstance(operand, Mapped):
-        return _wide(rounded(operand.function(_wide(operand.values)), operand.values.dtype))
-    if not isinstance(operand, Scaled):
-        return _wide(operand)
-    scale = _wide(operand.scale)
-    for axis in (-2, -1) if scale.ndim else ():
-        if scale.shape[axis] not in (1, operand.shape[axis]):
-            scale = scale.take(np.arange(operand.shape[axis]) // SCALE_BLOCK, axis)
-    return _wide(operand.values) * scale
-
-
 def _sums(a: Values, b: Values, cuts: list[int] | None) -> Values:
     if cuts is None:
         return np.asarray(a @ b)
     spans = list(map(slice, cuts, cuts[1:]))
-    sums = np.zeros((len(a), b.shape[-1]) if b.ndim == 3 else (len(spans), len(a), b.shape[-1]))
+    sums = np.zeros((len(a), b.shape[-1]) if b.ndim == 3 else (len(spans), len(a), b.shape[-1]), np.result_type(a, b))
     for group, span in enumerate(spans):
         if b.ndim == 3:
             sums[span] = a[span] @ b[group]
@@ -134,30 +148,29 @@ def _sums(a: Values, b: Values, cuts: list[int] | None) -> Values:
     return sums
 
 
+def _tolerance(a: Any, b: Any) -> float:
+    of_a, of_b = (getattr(each, "values", each).dtype for each in (a, b))
+    is_double = of_a == np.int8 or any(each in (np.float64, np.complex128) for each in (of_a, of_b))
+    return F64_TOLERANCE if is_double else F32_TOLERANCE
+
+
 def _outputs(a: Any, b: Any, cuts: list[int] | None, keywords: dict[str, Any]) -> list[Expected]:
     bs = b if isinstance(b, tuple) else (b,)
-    compute = np.float64 if getattr(a, "values", a).dtype in (np.float64, np.int8) else np.float32
     row_cuts = cuts if len(bs[0].shape) == 3 else None
 
     def by_element(arg: Any) -> Values:
         """In ragged rows, an argument may have a row for each group."""
-        wide = _wide(arg)
-        if row_cuts is None or wide.ndim < 3:
-            return wide
-        rows = np.repeat(wide[:, 0], np.diff(row_cuts), axis=0)
+        values = wide(arg)
+        if row_cuts is None or values.ndim < 3:
+            return values
+        rows = np.repeat(values[:, 0], np.diff(row_cuts), axis=0)
         return np.pad(rows, [(0, a.shape[0] - len(rows)), (0, 0)])
 
-    alpha, beta, left = keywords.get("alpha", 1), keywords.get("beta", "c" in keywords), _operand(a)
-    sums = [_sums(left, _operand(each), cuts) for each in bs]
+    alpha, beta, left = keywords.get("alpha", 1), keywords.get("beta", "c" in keywords), dense(a)
+    sums = [_sums(left, dense(each), cuts) for each in bs]
     sums = [alpha * each if alpha else np.zeros_like(each) for each in sums]
     if beta:
         sums[0] = sums[0] + beta * by_element(keywords["c"])
-    inputs = [each.astype(compute) for each in (*sums, *map(by_element, keywords.get("args", ())))]
-    results = keywords["epilogue"](*inputs) if "epilogue" in keywords else tuple(inputs)
-    outputs = []
-    for result in results if type(results) is tuple else [results]:
-        values, tolerance = result if isinstance(result, Expected) else (result, 0.0)
-        outputs.append(Expected(_wide(np.broadcast_to(values, sums[0].shape)), tolerance))
-        if row_cuts:
-            outputs[-1].values[row_cuts[-1] :] = 0
-    return outputs
+    inputs = *sums, *map(by_element, keywords.get("args", ()))
+    frame = Frame(sums[0].shape, _tolerance(a, bs[0]), row_cuts, keywords.get("symmetric", False))
+    return outputs_of(keywords["epilogue"](*inputs) if "epilogue" in keywords else inputs, frame)

@@ -10,7 +10,6 @@ from gemmery.cli.fuzz.calls import Sizes
 from gemmery.cli.fuzz.recipes import Recipe, weighted
 from gemmery.problem.arithmetic import round_up
 
-ELEMENTS = 500_000
 CROWDED_ELEMENTS = 3_000_000
 """Of A, B and the result together."""
 LONGEST_K, LONGEST_SHORT_K = 2048, 512
@@ -22,6 +21,12 @@ MAX_MEMBERS = 70
 def _in_class(extent: int, step: int) -> int:
     """The next extent that has the alignment which a recipe asks for."""
     return round_up(extent, 16) if step == 16 else (extent // step | 1) * step if step else 1
+
+
+def _bounded(recipe: Recipe, extents: Sequence[int]) -> list[int]:
+    """Those outside the recipe's bounds wrap around."""
+    limits = zip(extents, recipe.bounds.min, recipe.bounds.max, strict=True)
+    return [extent if low <= extent <= high else low + extent % (high - low) for extent, low, high in limits]
 
 
 def _between(random: Random, low: float, high: float) -> int:
@@ -46,7 +51,8 @@ def _elements(recipe: Recipe, sizes: Sizes) -> int:
 def usual_sizes(recipe: Recipe, random: Random) -> Sizes:
     """Nothing is degenerate that the recipe does not make so. These choose the recipe's kernel."""
     extents = _between(random, 40, 300), _between(random, 40, 300), random.randint(130, 400)
-    m, n, k = map(_in_class, extents, recipe.steps)
+    m, n, k = map(_in_class, _bounded(recipe, extents), recipe.steps)
+    n = m if recipe.bounds.square else n
     count = min(k, 2) if recipe.product == "partitioned" else 2
     return Sizes(_batch(recipe, count, random), [(m, n, k)] * (2 if recipe.product == "grouped" else 1))
 
@@ -66,12 +72,13 @@ def varied_sizes(recipe: Recipe, random: Random, tile: Sequence[int], daring: fl
     """Each axis leaves its class of alignment with the chance `daring`. A `crowd` is how many tiles to exceed."""
     longest = (max(4 * tile[0], 400), max(4 * tile[1], 400), LONGEST_SHORT_K if recipe.short_sums else LONGEST_K)
     free = [random.random() < daring for _ in "MNK"]
-    shrink = 1.0
+    bounds, shrink = recipe.bounds, 1.0
     while True:
         count = weighted(random, {0: 1, 1: 2, random.randint(2, 6): 24, random.randint(7, MAX_MEMBERS): 3})
         axis = random.choice([axis for axis in (0, 1) if recipe.steps[axis]] or [0])
         many = crowd and recipe.product not in ("dense", "grouped") and random.random() < 0.5
         count = round(crowd * random.uniform(1.1, 3)) if many else count
+        count = min(count, bounds.matrices, bounds.members if recipe.product == "grouped" else count)
         members: list[tuple[int, int, int]] = []
         for _ in range(max(count, 1) if recipe.product == "grouped" else 1):
             # Many matrices, or a long one, must be thin.
@@ -83,12 +90,12 @@ def varied_sizes(recipe: Recipe, random: Random, tile: Sequence[int], daring: fl
                 extents[axis] = round(tile[axis] * crowd * random.uniform(1.1, 2.2) * shrink)
             m, n, k = (
                 extent if loose and step else _in_class(extent, step) * (extent > 0 or not step)
-                for extent, step, loose in zip(extents, recipe.steps, free, strict=True)
+                for extent, step, loose in zip(_bounded(recipe, extents), recipe.steps, free, strict=True)
             )
-            members.append((m, n, k))
+            members.append((m, m if bounds.square else n, k))
         if recipe.product == "partitioned":
-            members, count = [(m, n, max(k, 1))], max(1, min(count, k))
+            members, count = [(*members[0][:2], max(k, 1))], max(1, min(count, k))
         sizes = Sizes(_batch(recipe, count, random), members)
-        if _elements(recipe, sizes) <= (CROWDED_ELEMENTS if crowd else ELEMENTS):
+        if _elements(recipe, sizes) <= (CROWDED_ELEMENTS if crowd else bounds.elements):
             return sizes
         shrink *= 0.95
