@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gemmery.cli.fuzz.reference import ACTIVATIONS
 
 TIMES = "({0}) * {1}"
+_ACTIVATIONS = tuple(f"ops.{name}(({{}}) * 0.125)" for name in ACTIVATIONS)
 
 
 class Grammar(NamedTuple):
@@ -27,7 +28,7 @@ class Grammar(NamedTuple):
     )
     small: str = "ops.clamp({}, -3, 3)"
     """Makes a sum so small that its product with another is exact."""
-    inexact: tuple[str, ...] = tuple(f"ops.{name}(({{}}) * 0.125)" for name in ACTIVATIONS)
+    inexact: tuple[str, ...] = _ACTIVATIONS
     """These can only come last."""
 
 

@@ -16,7 +16,7 @@ from gemmery.cli.fuzz.recipes import Recipe, Scope, Storage, weighted
 from gemmery.lowbit import packing
 from gemmery.problem.arithmetic import ceil_div
 from gemmery.problem.coding import BAND_ROWS, INT4, MXFP4, NVFP4, Coding
-from gemmery.problem.dtypes import E4M3, E5M2, F32, HALVES, I8, I32, I64
+from gemmery.problem.dtypes import E4M3, E5M2, F32, HALVES, I8, I32, I64, DType
 from gemmery.problem.operands import LowBit
 from gemmery.problem.view import packed_strides
 
@@ -73,7 +73,7 @@ class Weight(Derived):
 
     def realised(self, view: Viewer) -> LowBit:
         scale, order = (each and view(each) for each in (self.scale, self.order))
-        return LowBit(view(self._data), self._coding, *self.shape[-2:], scale, order, self.transposed)  # type: ignore[call-arg]
+        return LowBit(view(self._data), self._coding, self.shape[-2], self.shape[-1], scale, order, self.transposed)
 
     def for_reference(self, view: Viewer) -> Values:
         """From the codes as they were drawn, and never from the packed ones. f32 holds these values exactly."""
@@ -92,7 +92,7 @@ class Weight(Derived):
 
 class LowBitWeights(Family):
     name, share, owns = "lowbit", 4, frozenset(["types", "b"])
-    _FORMATS = INT4, MXFP4, NVFP4, I8, INT4, E4M3, INT4, MXFP4, NVFP4, I8, INT4, E5M2
+    _FORMATS: tuple[str | DType, ...] = INT4, MXFP4, NVFP4, I8, INT4, E4M3, INT4, MXFP4, NVFP4, I8, INT4, E5M2
 
     def scope(self, scope: Scope) -> Scope:
         random, a_type, format = self.random, self.random.choice(HALVES), self.in_turn(self._FORMATS)
@@ -125,7 +125,7 @@ class LowBitWeights(Family):
         shape = (*batch, n, k) if weight.transposed else (*batch, k, n)
         # The Bs share one order, as a gated MLP's do. Matrices have one each, or one for all.
         orders = (*batch, shape[-1]) if self.turn % 8 < 4 else shape[-1:]
-        order = self._order and builder.array(Storage(self._order), orders, PERMUTATION)
+        order = builder.array(Storage(self._order), orders, PERMUTATION) if self._order else None
         member.bs = [
             replace(weight, shape=shape, scale=self._scale(shape, builder), order=order, seed=b.seed) for b in member.bs
         ]

@@ -54,7 +54,8 @@ class _Quantized(Ending):
     divides_in: type
 
     def expected(self, frame: Frame) -> list[Expected]:
-        x, scale = frame.whole(self.x).astype(self.divides_in), self.scale
+        x: Values = frame.whole(self.x).astype(self.divides_in)
+        scale = self.scale
         if self.transposed:
             x, scale = x.swapaxes(-1, -2), np.swapaxes(scale, -1, -2) if np.ndim(scale) > 1 else scale
         scale = self._found(x) if scale is None else self._fixed(x, wide(scale))
@@ -84,8 +85,8 @@ def _quantize(
     )
 
 
-def _of_array(x: Values, *dtype: str, **keywords: Any) -> tuple[Ending, ...]:
-    return _quantize(x, *dtype, **keywords, f64=x.dtype == np.float64)  # type: ignore[misc]
+def _of_array(x: Values, dtype: str, **keywords: Any) -> tuple[Ending, ...]:
+    return _quantize(x, dtype, **keywords, f64=x.dtype == np.float64)
 
 
 class Quantize(Family):
