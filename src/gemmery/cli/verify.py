@@ -37,9 +37,9 @@ def verify(
     ] = None,
     mainloop: Annotated[str | None, typer.Option(help=f"Check only one of {', '.join(MAINLOOP_NAMES)}.")] = None,
     device: Annotated[
-        str | None, typer.Option(help="cuda or emulator. The default is cuda, or with --arch the emulator.")
+        str | None, typer.Option(help="cuda, emulator or cpu. The default is cuda, or with --arch the emulator.")
     ] = None,
-    arch: Annotated[str | None, typer.Option(help="What the emulator stands for, such as sm_80.")] = None,
+    arch: Annotated[str | None, typer.Option(help="The GPU to plan for without one, such as sm_80.")] = None,
     jobs: Annotated[
         int | None,
         typer.Option(min=1, max=256, help=f"Processes. By default one for each core, up to {USUAL_JOBS}."),
@@ -78,7 +78,7 @@ def verify(
     else:
         print(
             f"{ran:,} cases on {where}, seed {seed}: {f'{len(failures):,} FAILED' if failures else 'all passed'}\n"
-            f"{', '.join(f'{name} {count:,}' for name, count in by_family.items())}\n"
+            f"{', '.join(f'{name} {count:,}' for name, count in by_family.items() if count)}\n"
             f"{len(products):,} product kernels and {len(helpers):,} others, in {seconds:.0f} s"
             + "\nStopped early: a process cannot use its GPU after a kernel's fault"
             * lost
@@ -90,12 +90,13 @@ def verify(
 def _device(name: str | None, arch: str | None) -> tuple[Device, str]:
     """The device, and how to describe it. Raises if it, or its compiler, is missing."""
     name = ("cuda" if arch is None else "emulator") if name is None else name.strip().lower()
+    if name not in ("cuda", "emulator", "cpu"):
+        raise DeviceError(f"--device must be cuda, emulator or cpu, not {name!r} (CUDA_VISIBLE_DEVICES chooses a GPU)")
     if name == "emulator":
         host_compiler.version()
-        arch = f"sm_{Device(name, arch).target.arch}"
-        return Device(name, arch), f"the emulator as {arch}"
     if name != "cuda":
-        raise DeviceError(f"--device must be cuda or emulator, not {name!r} (CUDA_VISIBLE_DEVICES chooses among GPUs)")
+        arch = f"sm_{Device(name, arch).target.arch}"
+        return Device(name, arch), f"the emulator as {arch}" if name == "emulator" else f"NumPy, planned for {arch}"
     if arch is not None:
         raise ConfigError("--arch describes the emulator, and a GPU runs only its own kernels: leave one out")
     try:

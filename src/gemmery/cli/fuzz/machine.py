@@ -6,7 +6,6 @@ the arena, between guards of their own.
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import time
 from collections.abc import Iterator
@@ -21,16 +20,15 @@ from gemmery.api import devices
 from gemmery.cli.fuzz.arena import ALIGNMENT, Arena, Bytes, aligned_bytes
 from gemmery.cli.fuzz.case import brief_repr
 from gemmery.errors import DeviceError
-from gemmery.kernels.config import Config
 from gemmery.kernels.launch import LaunchList
-from gemmery.kernels.target import Target
+from gemmery.kernels.target import HOPPER, Target
 from gemmery.problem.arithmetic import round_up
 from gemmery.problem.job import Job
 from gemmery.runtime.backend import Backend, Executable
 from gemmery.runtime.cuda.backend import CudaBackend
-from gemmery.runtime.cuda.driver import Gpu, api, check, gpu
+from gemmery.runtime.cuda.driver import api, check, gpu
 from gemmery.runtime.cuda.pool import STREAM
-from gemmery.runtime.hosts import host_backend, running_on
+from gemmery.runtime.hosts import NUMPY, host_backend, running_on
 
 POISON = 0xFF
 SCRATCH_GUARD_BYTES = 4096
@@ -97,20 +95,16 @@ _GPU_MEMORY = _GpuMemory()
 class _Mirror(Backend):
     """Stands before a device's back end for one call on an arena's arrays."""
 
+    gpu = None
+    """So that no tuning result replaces the kernel that was drawn."""
+
     def __init__(self, device: Device, memory: Bytes) -> None:
         self._backend, self._there = _backend(device), _GPU_MEMORY if device.name == "cuda" else _HostMemory()
-        self.memory, self.overrun = memory, False
+        self._target, self.memory, self.overrun = device.target, memory, False
 
     @property
-    def target(self) -> Target | None:
-        return self._backend.target
-
-    @property
-    def gpu(self) -> Gpu | None:
-        return self._backend.gpu
-
-    def admit(self, job: Job, config: Config | None) -> Job:
-        return self._backend.admit(job, config)
+    def target(self) -> Target:
+        return self._target
 
     def load(self, job: Job, launches: LaunchList) -> Executable:
         return _Mirrored(self, self._backend.load(job, launches), job)
@@ -158,7 +152,10 @@ class Aftermath(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Device:
-    """Where a case runs, as in `gm.device`. A GPU takes `sms` too, and then plans as if it had so few."""
+    """Where a case runs, as in `gm.device`.
+
+    A GPU takes `sms` too, and then plans as if it had so few. "cpu" plans for a GPU of `arch`, and computes on NumPy.
+    """
 
     name: str
     arch: str | None = None
@@ -170,9 +167,8 @@ class Device:
 
     @property
     def target(self) -> Target:
-        target = _backend(self).target
-        assert target
-        return target
+        whole = _backend(self).target or Target.named(self.arch or HOPPER)
+        return replace(whole, sms=self.sms) if self.sms else whole
 
     def is_lost(self) -> bool:
         """After a kernel's fault or deadlock, a process can run nothing more on its GPU."""
@@ -198,8 +194,8 @@ class Device:
 @cache
 def _backend(device: Device) -> Backend:
     if device.name == "cuda":
-        smaller = copy.copy(gpu(0))
-        smaller.target = replace(smaller.target, sms=device.sms or smaller.target.sms)
-        return CudaBackend(smaller)
+        return CudaBackend(gpu(0))
+    if device.name == "cpu":
+        return NUMPY
     with devices.device(device.name, arch=device.arch, sms=device.sms, seed=device.seed):
         return host_backend.get()
