@@ -77,6 +77,15 @@ def test_long_rows(backend, rng, columns):
     assert_same(backend.quantize(x, block=(1, None)), *by_the_rule(x, "e4m3", (1, None)))
 
 
+@pytest.mark.parametrize(("keywords", "scale"), [({"block": None}, 1), ({"scale": 0.25}, 0.25)], ids=str)
+def test_an_empty_batch_still_gets_its_one_scale(backend, keywords, scale):
+    q, qt = backend.quantize(holding(np.zeros((0, 3, 4, 5)), "f32"), "i8", with_transpose=True, **keywords)
+    assert [(each.values.shape, float(each.scale)) for each in (q, qt)] == [
+        ((0, 3, 4, 5), scale),
+        ((0, 3, 5, 4), scale),
+    ]
+
+
 def test_quotients_next_to_a_tie_round_as_a_division_does(backend, rng):
     steps = np.arange(127, dtype=np.uint8).view(numpy_type("e4m3")).astype(np.float32)
     tops = np.float32(448 * 2.0 ** rng.uniform(-90, 110, (256, 1)))

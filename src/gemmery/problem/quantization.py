@@ -147,6 +147,9 @@ def _copy_of(
     def lifted(view: View) -> View:
         return view if len(x.shape) > 2 else view.with_axes(None, 0, 1)
 
+    if written and not written.shape and 0 in x.shape[:-2]:
+        # An empty batch runs nothing, but the one scale must be written. An empty matrix has it written.
+        x, values = (View.packed(view.buffer, view.dtype, (0, 0)) for view in (x, values))
     sides = _block_of(x, block, scale)
     grid, whole = scale_shape(x.shape, sides), not (written and written.shape)
     given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, written))
