@@ -102,6 +102,7 @@ class LowBitWeights(Family):
         if self._weight and format == INT4:
             group, scale_type = random.choice((32, 64, 96, 128, 128, 256, None)), random.choice((a_type, *HALVES, F32))
             self._weight = replace(self._weight, group=group, scale_type=scale_type.short, zeros=random.random() < 0.5)
+            scope = scope if group else scope.without("grouped")  # Members share a coding, and their rows differ.
         self._scale_axes = weighted(random, {0: 2, 2: 1, 1: 1}) if format == NVFP4 else None
         self._order = random.choice((I32, I64)) if format == INT4 and random.random() < 0.25 else None
         scope = scope.without("ragged K", "partitioned").bounded(members=FEW_MEMBERS)
