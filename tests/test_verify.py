@@ -11,11 +11,14 @@ import pytest
 from harness import NO_GPU
 
 import gemmery as gm
-from gemmery.cli.fuzz import Array, Device, check, reference
-from gemmery.cli.fuzz.case import arrays_in
-from gemmery.cli.fuzz.variations import trials
+from gemmery.cli.fuzz import Array, Device, check, machine
+from gemmery.cli.fuzz.case import arrays_in, leaves_in
+from gemmery.cli.fuzz.expected import rounded, wide
+from gemmery.cli.fuzz.families.registry import FAMILIES
+from gemmery.cli.fuzz.variations import Draw, trials
 from gemmery.problem.dtypes import OPERAND_TYPES, OUTPUT_TYPES
 from gemmery.problem.rounding import round_to
+from gemmery.runtime.cuda import driver
 from gemmery.runtime.emulator.backend import EmulatedExecutable
 
 
@@ -24,10 +27,31 @@ def verified(gemmery, options):
     return status, json.loads(printed)
 
 
+def drawn(family, turn, count):
+    return list(itertools.islice(trials(Draw(f"0 {turn}", Device("cpu"), family, turn)), count))
+
+
+def scripts(found):
+    return "".join(trial.case.script(trial.device) for trial in found)
+
+
 def test_a_seeded_run_on_the_emulator(gemmery):
-    status, report = verified(gemmery, "--device Emulator --cases 80 --kernels 8 --jobs 2")
-    assert (status, report["cases"], report["failures"]) == (0, 80, [])
-    assert 8 <= report["kernels"] <= 16  # A group of mixed layouts takes two.
+    status, report = verified(gemmery, "--device Emulator --family plain --cases 60 --kernels 6 --jobs 2")
+    assert (status, report["cases"], report["failures"]) == (0, 60, [])
+    assert 6 <= report["kernels"] <= 12  # A group of mixed layouts takes two.
+
+
+def test_every_family_runs_unless_some_are_named(gemmery):
+    options = f"--device cpu --seed 1 --cases {4 * len(FAMILIES)} --kernels {len(FAMILIES)} --jobs 1"
+    status, report = verified(gemmery, options)
+    assert (status, report["families"]) == (0, dict.fromkeys(FAMILIES, 4))
+    status, report = verified(gemmery, "--device cpu --family Reduce,gather --family cluster --cases 9 --jobs 1")
+    assert (status, report["cases"], list(report["families"])) == (0, 9, ["gather", "reduce", "cluster"])
+
+
+def test_a_short_run_still_meets_every_family_that_is_named(gemmery):
+    status, report = verified(gemmery, "--device cpu --family plain,gather,quantize,reduce --cases 4 --jobs 1")
+    assert (status, list(report["families"].values())) == (0, [1] * 4)
 
 
 def test_an_older_architecture(gemmery):
@@ -38,9 +62,18 @@ def test_an_older_architecture(gemmery):
 @pytest.mark.gpu
 @pytest.mark.parametrize("jobs", [1, 2])
 def test_a_seeded_run_on_the_gpu(gemmery, jobs):
-    status, report = verified(gemmery, f"--cases 200 --kernels 10 --seed {jobs} --jobs {jobs}")
+    status, report = verified(gemmery, f"--cases 200 --kernels 13 --seed {jobs} --jobs {jobs}")
     assert (status, report["cases"], report["failures"]) == (0, 200, [])
     assert report["device"].startswith("NVIDIA")
+
+
+def test_planning_for_few_multiprocessors_leaves_the_gpu_as_it_is(monkeypatch):
+    card = object.__new__(driver.Gpu)
+    card.index, card.target = 0, Device("cpu").target
+    monkeypatch.setattr(driver, "gpu", lambda _: card)
+    monkeypatch.setattr(machine, "gpu", driver.gpu)
+    monkeypatch.setattr(machine, "_backend", machine._backend.__wrapped__)
+    assert [Device("cuda", sms=sms).target.sms for sms in (3, None)] == [3, 132]
 
 
 @pytest.fixture
@@ -86,30 +119,48 @@ def test_an_output_that_is_never_written_is_caught(monkeypatch):
         check(Device("emulator"), gm.matmul, a, b, out=Array("f32", (9, 8), (8, 1)))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_catches_one_wrong_element_of_any_output(family, monkeypatch):
+    run, outputs, spoiled = Device.run, [], []
+
+    def faulty(self, arena):
+        aftermath = run(self, arena)
+        outputs[:] = leaves_in(aftermath.returned)
+        for output in (outputs[index] for index in spoiled):
+            at = np.unravel_index(np.abs(np.nan_to_num(wide(output), posinf=0, neginf=0)).argmax(), output.shape)
+            output[at] = wide(output[at]) / 2 if 0.01 < abs(wide(output[at])) < np.inf else 1
+        return aftermath
+
+    monkeypatch.setattr(Device, "run", faulty)
+    for turn in range(4):
+        (trial,) = drawn(family, turn, 1)
+        spoiled.clear()
+        exec(script := scripts([trial]), {})
+        for index in [index for index, output in enumerate(outputs) if isinstance(output, np.ndarray) and output.size]:
+            spoiled[:] = [index]
+            with pytest.raises(AssertionError, match=f"1 of .* elements of output {index} are wrong"):
+                exec(script, {})
+        assert spoiled
+
+
 def test_a_failure_prints_a_call_that_runs(gemmery, sabotage):
     sabotage(lambda addresses, _: addresses[-1] - 1)
-    status, report = verified(gemmery, "--device emulator --cases 9 --kernels 3 --jobs 1")
+    status, report = verified(gemmery, "--device emulator --family plain --cases 9 --kernels 3 --jobs 1")
     assert (status, report["cases"], len(report["failures"])) == (1, 3, 3)
     for failure in report["failures"]:
         with pytest.raises(AssertionError, match=failure["fault"]):
             exec(failure["call"], {})
-    status, printed = gemmery(*["verify", "--device", "emulator", "--cases", "1"])
+    status, printed = gemmery(*["verify", "--device", "emulator", "--family", "plain", "--cases", "1"])
     assert (status, "1 FAILED" in printed, report["failures"][0]["call"] in printed) == (1, True, True)
     assert subprocess.run([sys.executable, "-c", report["failures"][0]["call"]], check=False).returncode == 0
 
 
 def test_the_cases_are_seeded_and_cover_the_features():
-    def drawn(recipe):
-        return list(itertools.islice(trials(f"0 {recipe}", Device("emulator", "sm_90"), None), 6))
-
-    def scripts(found):
-        return [trial.case.script(trial.device) for trial in found]
-
-    recipes = [drawn(recipe) for recipe in range(120)]
-    assert scripts(drawn(0)) == scripts(recipes[0]) != scripts(recipes[1])
+    recipes = [drawn("plain", turn, 6) for turn in range(120)]
+    assert scripts(drawn("plain", 0, 6)) == scripts(recipes[0]) != scripts(recipes[1])
     assert all(trial.planned and trial.products <= found[0].products for found in recipes for trial in found)
     everything = list(itertools.chain(*recipes))
-    text = "".join(scripts(everything))
+    text = scripts(everything)
     features = "grouped_ ragged_ partitioned_ Scaled( Mapped( tf32 bf16x6 gelu alpha=0.0 beta=0.0 nans=1 sms= 'stream'"
     assert [word for word in (*features.split(), "'wgmma'", "'mma'", "'simt'") if word not in text] == []
     arrays = [array for trial in everything for array in arrays_in(trial.case.operands[:2])]
@@ -119,16 +170,37 @@ def test_the_cases_are_seeded_and_cover_the_features():
     assert sum(not trial.products for trial in everything) < len(everything) / 8
 
 
+@pytest.mark.parametrize(
+    ("family", "features"),
+    [
+        ("complex", "'c64' 'c128' ops.conj"),
+        ("lowbit", "'int4' 'mxfp4' 'nvfp4' 'i8' 'e4m3' 'mixed'"),
+        ("emulated", "'emulated' 'f32' 'f64' 'c64' 'c128' ramp="),
+        ("gather", "axis=-1 axis=-2"),
+        ("symmetric", "symmetric=True Transposed("),
+        ("reduce", "reduce.sum reduce.max reduce.min reduce.argmax reduce.argmin reduce.logsumexp"),
+        ("quantized-result", "block=(1, block=(128, quantize( scale="),
+        ("streaming", "'streaming'"),
+        ("cluster", "combiner='cluster'"),
+    ],
+)
+def test_a_familys_first_recipes_cover_its_features(family, features):
+    text = scripts(trial for turn in range(12) for trial in drawn(family, turn, 1))
+    assert [word for word in features.split() if word not in text] == []
+
+
 @pytest.mark.parametrize("dtype", OUTPUT_TYPES, ids=str)
 def test_the_references_rounding_agrees_with_the_librarys(rng, dtype):
     values = np.append(np.ldexp(rng.integers(-5000, 5000, 20000), rng.integers(-36, 24, 20000)), np.nan)
-    np.testing.assert_array_equal(reference.rounded(values, dtype.numpy), round_to(values, dtype).astype(np.float64))
+    np.testing.assert_array_equal(rounded(values, dtype.numpy), round_to(values, dtype).astype(np.float64))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--device cpu", "cuda or emulator"),
+        ("--device tpu", "cuda, emulator or cpu"),
+        ("--device cpu --family gathers", "use one of plain, "),
+        ("--device cpu --arch sm_80 --family cluster", "no case of cluster can run on sm_80"),
         ("--device cuda --arch sm_80", "--arch describes the emulator"),
         ("--arch sm_52", "sm_70"),
         ("--arch sm_80 --mainloop tensor", "'wgmma' or 'mma'"),

@@ -50,7 +50,7 @@ def verify(
     started, asked, mainloop = time.monotonic(), named(family or ()), Config(mainloop=mainloop).mainloop
     machine, where = _device(device, arch)
     families = families_for(asked, machine, mainloop)
-    recipes = min(cases, kernels or round(300 * math.sqrt(cases / 20_000)))
+    recipes = min(cases, kernels or max(len(families), round(300 * math.sqrt(cases / 20_000))))
     tasks = share_out(cases, recipes, seed, machine, families, mainloop)
     outcomes: list[Outcome] = []
     with progress_bar() as progress:
