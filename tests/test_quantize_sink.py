@@ -163,6 +163,15 @@ def test_no_rows_and_no_k(backend, rng):
     )
 
 
+@pytest.mark.parametrize("shape", [None, (), (0, 2, 1, 1)], ids=str)
+def test_an_empty_batch_keeps_a_fixed_scale(backend, rng, shape):
+    scale = 0.25 if shape is None else holding(np.full(shape, 0.25), "f32")
+    a, b = integers(rng, (0, 2, 8, 16), "bf16"), integers(rng, (16, 24), "bf16")
+    epilogue = lambda s, scale: gm.quantize(s, "i8", scale=scale, with_transpose=True)  # noqa: E731
+    for found in backend.matmul(a, b, epilogue=epilogue, args=(scale,)):
+        np.testing.assert_array_equal(found.scale, np.float32(scale), strict=True)
+
+
 def test_a_wider_result_is_rounded_to_f32_first():
     a = np.full((1, 1), 1.0625 + 2.0**-40)
     assert gm.matmul(a, np.ones((1, 1)), epilogue=lambda s: gm.quantize(s, scale=1)).values == 1

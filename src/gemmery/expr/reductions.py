@@ -46,6 +46,8 @@ class Quantized(NamedTuple):
     transposed: bool
     """Whether the value's transpose is what is quantised."""
     is_scale: bool = False
+    is_scale_alone: bool = False
+    """Whether a call's batch is empty, but its fixed scale is a scalar that must still be written."""
 
     @property
     def has_scales(self) -> bool:

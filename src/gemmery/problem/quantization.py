@@ -48,6 +48,13 @@ class Quantization(NamedTuple):
         return Quantization(self.source.transposed, self.values.transposed, given, new, block, self.whole, self.given)
 
     @property
+    def of_scale_alone(self) -> Quantization:
+        """For an empty batch with one scale, which would run nothing. An empty matrix has its scale written."""
+        source, values = (view.laid_out((1, 0, 0), (0, 0, 0)) for view in (self.source, self.values))
+        given, new = (view and view.laid_out((1, 1, 1), (0, 0, 0)) for view in (self.given_scale, self.new_scale))
+        return self._replace(source=source, values=values, given_scale=given, new_scale=new, block=(1, 1))
+
+    @property
     def compute(self) -> DType:
         return dtypes.compute_type(self.source.dtype)
 
@@ -147,10 +154,8 @@ def _copy_of(
     def lifted(view: View) -> View:
         return view if len(x.shape) > 2 else view.with_axes(None, 0, 1)
 
-    if written and not written.shape and 0 in x.shape[:-2]:
-        # An empty batch runs nothing, but the one scale must be written. An empty matrix has it written.
-        x, values = (View.packed(view.buffer, view.dtype, (0, 0)) for view in (x, values))
     sides = _block_of(x, block, scale)
     grid, whole = scale_shape(x.shape, sides), not (written and written.shape)
     given_scale, new_scale = (view and lifted(view.broadcast(grid, "scale")) for view in (scale, written))
-    return Quantization(lifted(x), lifted(values), given_scale, new_scale, sides, whole, given)
+    found = Quantization(lifted(x), lifted(values), given_scale, new_scale, sides, whole, given)
+    return found.of_scale_alone if written and whole and 0 in x.shape[:-2] else found

@@ -53,13 +53,15 @@ def checked(signature: Signature, geometry: Geometry, inputs: Sequence[View]) ->
         raise ConfigError("a quantised result needs every element, and symmetric=True computes half: leave it out")
     if None in geometry.result_axes[-2:]:
         raise ShapeError(f"the result has shape {geometry.result}, and gm.quantize needs matrices: give a second axis")
-    for output, own in enumerate(quantized_of(signature.epilogue)):
+    kinds = list(quantized_of(signature.epilogue))
+    for output, own in enumerate(kinds):
         if own and not own.block:
-            if (place := scale_place(signature, output)) is not None:
-                checked_scale(inputs[place], geometry.result)
+            place = scale_place(signature, output)
+            is_scalar = place is None or not checked_scale(inputs[place], geometry.result).shape
+            kinds[output] = own._replace(is_scale_alone=is_scalar and own.has_scales and 0 in geometry.result[:-2])
             if own.is_scale and len(geometry.batch) > MAX_BATCH_RANK:
                 raise ShapeError(f"int8 with a fixed scale takes {MAX_BATCH_RANK} batch axes at most: reshape to fewer")
-    return quantized_of(signature.epilogue)
+    return kinds
 
 
 def spread(out: View, own: Quantized, geometry: Geometry) -> View:
@@ -119,7 +121,8 @@ def through_workspace(
             what, at = fixed_scale(program, index)
             given = stored(problem.args[at - len(problem.bs)]) if what == INPUT else None
             job = job._replace(given_scale=given, number=(0 if given else at, problem.numbers))
-        jobs.append(_with_block(job, own))
+        job = _with_block(job, own)
+        jobs.append(job.of_scale_alone if own.is_scale_alone else job)
     kept = kept_outputs(product, in_tiles)
     results = tuple(program.results[index] for index in kept)
     changed = {"program": Program(program.steps, results), "outs": tuple(outs[index] for index in kept)}
