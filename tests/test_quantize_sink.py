@@ -172,6 +172,15 @@ def test_an_empty_batch_keeps_a_fixed_scale(backend, rng, shape):
         np.testing.assert_array_equal(found.scale, np.float32(scale), strict=True)
 
 
+@pytest.mark.parametrize(("batch", "m"), [(0, 8), (3, 0)])
+def test_a_stack_without_rows_writes_just_its_scales(backend, rng, batch, m):
+    a, b = integers(rng, (batch, m, 16), "bf16"), integers(rng, (16, 144), "bf16")
+    out = gm.Scaled(guarded((batch, m, 144), "e4m3"), guarded((batch, max(m, 1), 2), "f32"))
+    backend.matmul(a, b, epilogue=lambda s: gm.quantize(s, block=ROWS), out=out)
+    assert (out.scale == 1).all()
+    assert_guards_intact(out.scale)
+
+
 def test_a_wider_result_is_rounded_to_f32_first():
     a = np.full((1, 1), 1.0625 + 2.0**-40)
     assert gm.matmul(a, np.ones((1, 1)), epilogue=lambda s: gm.quantize(s, scale=1)).values == 1

@@ -207,7 +207,7 @@ class Problem:
             or any(b.coded.order.strides[axis] for b in self.bs if b.coded and b.coded.order)
             or any(operand.scale or operand.gather for operand in self.operands)
             or not all(_adjoin(view, axis) for view in by_row)
-            or self.batch[axis] * self.m > MAX_EXTENT
+            or not 0 < self.batch[axis] * self.m <= MAX_EXTENT  # A matrix without rows still has scales.
         ):
             return self
 
