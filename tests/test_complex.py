@@ -65,6 +65,14 @@ def test_a_few_rows_by_a_large_matrix_copy_nothing(backend, rng, dtype):
             assert gm.plan(gm.matmul, *operands).workspace_bytes < b.nbytes / 2
 
 
+@pytest.mark.parametrize("dtype", TYPES)
+def test_a_hermitian_result_in_a_strided_output(rng, dtype):
+    a = gaussian(rng, (8, 2), dtype)
+    for step in range(1, 6):
+        out = np.zeros((8, 8 * step), a.dtype)[:, ::step]
+        assert_equal(gm.matmul(a, conjugated(a.T), out=out), a @ a.conj().T)
+
+
 def test_batches_vectors_and_empty_products(backend, rng):
     shapes = [((2, 1, 5, 6), (3, 6, 4)), ((6,), (2, 6, 4)), ((5, 0), (0, 4)), ((6,), (6,)), ((0, 6), (6, 4))]
     for of_a, of_b in breadth(backend, shapes, 2):

@@ -131,8 +131,8 @@ class KernelSpec(Parts, ABC):
     def shared_tile(self, side: int) -> SharedTile:
         """Of A (0) or of the Bs (1)."""
 
-    @abstractmethod
-    def thread_copy(self, side: int) -> ThreadCopy: ...
+    def thread_copy(self, side: int) -> ThreadCopy:
+        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch)
 
     @cached_property
     def tile_bytes(self) -> tuple[int, int]:

@@ -2,7 +2,6 @@
 
 import gemmery as gm
 from gemmery.cli.benchmark.workloads import (
-    FOUR_BITS,
     Workload,
     dense,
     experts,
@@ -16,6 +15,7 @@ from gemmery.cli.benchmark.workloads import (
     scaled_experts,
 )
 from gemmery.cli.problems import LAYOUTS
+from gemmery.problem.coding import LOW_BIT_FORMATS
 
 _WEIGHTS = ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
 """The N and K of a language model's layers."""
@@ -125,7 +125,7 @@ SUITES: dict[str, list[Workload]] = {
     "fp8-weights": [narrow_weights(m, n, k) for n, k in _WEIGHTS for m in (1, 16)],
     "lowbit": [
         quantized(m, n, k, format)
-        for format in (*FOUR_BITS, "e4m3", "int8")
+        for format in (*LOW_BIT_FORMATS, "e4m3", "int8")
         for m in (1, 16, 64, 256, 4096)
         for n, k in _WEIGHTS
     ],

@@ -13,14 +13,13 @@ from gemmery.api.products import call_of
 from gemmery.cli.problems import Size
 from gemmery.interop import describe
 from gemmery.problem.arithmetic import ceil_div
-from gemmery.problem.coding import BAND_ROWS
+from gemmery.problem.coding import BAND_ROWS, LOW_BIT_FORMATS
 from gemmery.problem.dtypes import BF16, dtype_of
 from gemmery.problem.job import Job
 from gemmery.problem.problem import SCALE_BLOCK
 from gemmery.runtime.call import Call
 from gemmery.runtime.request import validate
 
-FOUR_BITS = ("int4", "mxfp4", "nvfp4")
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -36,7 +35,7 @@ class Arrays(Protocol):
 
 def quantize_weight(weight: Any, format: str) -> Any:
     """int4 has groups of 128, and the 8-bit formats a scale for each row."""
-    return gm.quantize(weight, format, block=None if format in FOUR_BITS else (1, None))
+    return gm.quantize(weight, format, block=None if format in LOW_BIT_FORMATS else (1, None))
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class _Untouched:
 
     def quantized(self, shape: tuple[int, ...], format: str) -> Any:
         *batch, rows, columns = shape
-        if format not in FOUR_BITS:
+        if format not in LOW_BIT_FORMATS:
             return gm.Scaled(self.normal(shape, format), self.normal((*batch, rows, 1), "f32"))
         band = quantize_weight(np.zeros((BAND_ROWS, columns), BF16.numpy), format)
         return replace(

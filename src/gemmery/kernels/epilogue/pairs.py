@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.kernels.epilogue.base import Access, Sink
@@ -43,4 +42,4 @@ class Hermitian(Pairs, Mirror):
         super().finish(outs)
         for row in range(outs[1].shape[-1]):
             outs[1][..., row, row] = 0
-            np.negative(right := outs[1][..., row, row + 1 :], out=right)
+            outs[1][..., row, row + 1 :] *= -1  # NumPy 2.4's `negative` misreads some strides when it writes in place.

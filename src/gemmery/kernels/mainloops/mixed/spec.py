@@ -16,7 +16,7 @@ from gemmery.kernels.mainloops.mixed import cost
 from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS
 from gemmery.kernels.mainloops.warpgroup_instructions import INSTRUCTIONS, MAX_WIDTH, ROWS
 from gemmery.kernels.operands.decoders import registry as decoders
-from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
+from gemmery.kernels.operands.shared_tile import SharedTile
 from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, MAX_STAGES, REGISTER_FILE, WARPGROUP, Exchange, KernelSpec
 from gemmery.kernels.tma import OPERAND_MAPS, operand_maps
@@ -169,9 +169,6 @@ class MixedSpec(KernelSpec):
 
     def shared_tile(self, side: int) -> SharedTile:
         return self._shared_tiles[side]
-
-    def thread_copy(self, side: int) -> ThreadCopy:
-        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch)
 
     @cached_property
     def stage_bytes(self) -> int:

@@ -16,7 +16,7 @@ from gemmery.kernels.layouts import register_type
 from gemmery.kernels.mainloops.base import NO_TRUE_F32, REUSE_THAT_REPAYS, legal, tensor_core_elements
 from gemmery.kernels.mainloops.multistage.spec import Multistage, MultistageSpec
 from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS
-from gemmery.kernels.operands.shared_tile import SharedTile, ThreadCopy
+from gemmery.kernels.operands.shared_tile import SharedTile
 from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.problem.dtypes import F32, F64, HALVES, DType
 from gemmery.problem.problem import Problem
@@ -43,9 +43,6 @@ class MmaSpec(MultistageSpec):
         # A swizzle takes registers for addresses, which wide accumulators leave too few of.
         is_padded = load.element.size == 4 or (load.element.size == 8 and not k_major)
         return (SharedTile.padded if is_padded else SharedTile.swizzled)(load.element, k_major, *sizes, unit)
-
-    def thread_copy(self, side: int) -> ThreadCopy:
-        return ThreadCopy.of(self.operands[side], self.shared_tile(side), self.target.arch)
 
     def math_cost(self, kernels: Features, constants: Constants) -> tuple[Any, Any]:
         own = constants.mma
