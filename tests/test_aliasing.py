@@ -8,8 +8,10 @@ from harness import assert_exact, guarded, holding, integers, wide
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.lib.stride_tricks import as_strided
+from test_emulated import EMULATED, at_any_size  # noqa: F401
 from test_epilogues import MAINLOOPS
 from test_matmul import fixed
+from test_split import in_cluster
 
 import gemmery as gm
 
@@ -29,6 +31,32 @@ def test_out_may_overlap_an_operand_or_c(backend, rng):
         expected = wide(b[:200]) @ wide(b[1:]) + wide(source)
         backend.matmul(b[:200], b[1:], c=source, out=target, **fixed(backend))
         assert_exact(target, expected)
+
+
+FAMILIES = {
+    "complex": ("c64", lambda a: (a, a), {}),
+    "emulated": ("f32", lambda a: (a, a), EMULATED),
+    "symmetric": ("f16", lambda a: (a, a.T), {"symmetric": True}),
+    "gathered": ("f16", lambda a: (gm.Gathered(a, np.arange(len(a))[::-1].copy()), a), {}),
+    "streaming": ("f16", lambda a: (a, a), {"config": gm.Config(mainloop="streaming", tile=(32, 32, 16), split_k=1)}),
+    "cluster": ("f16", lambda a: (a, a), {"config": in_cluster(2, tile=(128, 128, 64))}),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_may_write_over_its_operand(kernels, at_any_size, rng, family):  # noqa: F811
+    dtype, operands, keywords = FAMILIES[family]
+    a = integers(rng, (520, 520) if family == "emulated" else (136, 136), dtype, limit=1)
+    expected = gm.matmul(*operands(a))
+    kernels.matmul(*operands(a), out=a, **keywords)
+    assert np.array_equal(a, expected)
+
+
+def test_a_reduction_may_write_over_its_operand(kernels, rng):
+    a = integers(rng, (200, 200), "f32", limit=1)
+    expected = (wide(a) @ wide(a)).sum(axis=1)
+    kernels.matmul(a, a, out=a[0], epilogue=gm.reduce.sum)
+    assert_exact(a[0], expected)
 
 
 def test_out_may_hold_a_scale_an_argument_or_ends(backend, rng):

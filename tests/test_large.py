@@ -75,6 +75,34 @@ def test_a_large_quantization():
     assert (result.scale == result.scale[0]).all()
 
 
+def test_a_large_operand_in_every_family():
+    x, b, last = whole(ROWS, COLUMNS, limit=1), whole(COLUMNS, 16, limit=1), EDGES[1]
+    expected = exact(x[last], b)
+    for config in (gm.Config(mainloop="streaming"), gm.Config(mainloop="wgmma", split_k=2, combiner="cluster")):
+        assert torch.equal(gm.matmul(x, b, config=config)[last], expected)
+    assert torch.equal(gm.matmul(gm.Gathered(x, torch.arange(ROWS, device="cuda")[last]), b), expected)
+    weight = gm.quantize(4 * b.T, "mxfp4")
+    assert torch.equal(gm.matmul(x, weight.T)[last], 4 * expected)
+    as_complex, column = x.view(torch.complex64), whole(COLUMNS // 4, 2, dtype=torch.complex64)
+    as_complex[last] = whole(300, COLUMNS // 4, dtype=torch.complex64) * (1 + 2j)
+    assert torch.equal(gm.matmul(as_complex, column)[last], as_complex[last] @ column)
+
+
+def test_a_large_result_in_every_family():
+    side, last = 46400, EDGES[1]
+    a, out = whole(side, 16), unwritten(side, side)
+    expected = exact(a[last], a.T)
+    for keywords in ({"symmetric": True}, {"config": gm.Config(mainloop="streaming")}):
+        assert torch.equal(gm.matmul(a, a.clone().T, out=out.fill_(torch.nan), **keywords)[last], expected)
+    del out
+    assert torch.equal(gm.matmul(a, a.clone().T, epilogue=gm.reduce.argmax)[last], expected.argmax(dim=1))
+    fused = gm.matmul(a, a.clone().T, epilogue=lambda s: gm.quantize(s, block=(1, 128)))
+    assert torch.equal(fused.values[last].float(), gm.quantize(expected.float(), block=(1, 128)).values.float())
+    del fused
+    x = whole(side, 1024, dtype=torch.float32)
+    assert torch.equal(gm.matmul(x, x.clone().T, precision="emulated")[last], exact(x[last], x.T))
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 @pytest.mark.parametrize("stride", [2**30, 2**30 + 1])
 def test_strides_past_32_bits(dtype, stride):

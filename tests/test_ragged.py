@@ -8,6 +8,7 @@ from harness import LAYOUTS, Backend, assert_exact, assert_guards_intact, guarde
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from pool import VOLTA
+from weights import weight
 
 import gemmery as gm
 
@@ -132,6 +133,26 @@ def test_wrong_ends(backend, rng, ends, monkeypatch):
                 backend.ragged_matmul(a, b, ends, out=out, config=WGMMA)
             assert np.isnan(out).all()
             assert_guards_intact(out)
+
+
+@pytest.mark.parametrize("family", ["gathered", "reduced", "complex", "int4", "streaming", "symmetric"])
+def test_wrong_ends_give_nan_in_every_family(kernels, rng, family, monkeypatch):
+    monkeypatch.setattr("gemmery.problem.job.Job.check_ends", lambda *_: None)
+    dtype = "c64" if family == "complex" else "f16"
+    x, w = integers(rng, (64, 32), dtype), integers(rng, (3, 32, 32), dtype)
+    a, b, shape, keywords = {
+        "gathered": (gm.Gathered(x, np.arange(64)), w, (64, 32), {}),
+        "reduced": (x, w, (64,), {"epilogue": gm.reduce.max}),
+        "complex": (x.T, x, (3, 32, 32), {}),
+        "int4": (x, weight(rng, "int4-32", (3, 32, 32), "f16")[0].mT, (64, 32), {}),
+        "streaming": (x, w, (64, 32), {"config": gm.Config(mainloop="streaming")}),
+        "symmetric": (x.T, x, (3, 32, 32), {"symmetric": True}),
+    }[family]
+    for ends in ([40, 16, 8], [8, 16, 2**31 - 1]):
+        out = holding(np.ones(shape), dtype)
+        kernels.ragged_matmul(a, b, holding(ends, "i32"), out=out, **keywords)
+        assert np.isnan(out).all()
+        assert_guards_intact(out)
 
 
 @settings(max_examples=25)

@@ -147,7 +147,7 @@ def print_programs(name: str, comparisons: list[Comparison]) -> None:
 
 def _print_suite(name: str, results: list[run.Result]) -> None:
     summary = _summary(results)
-    extras = {"sustained": "sustained_ratio", "over tuned": "over_tuned"}
+    extras = {"sustained": "sustained_ratio", "its control": "sustained_control", "over tuned": "over_tuned"}
     extras = {heading: field for heading, field in extras.items() if getattr(results[0], field)}
     rows = [
         (

@@ -47,6 +47,7 @@ class Result:
     control: float | None = None
     """The first peer's time over that of a second copy of it."""
     sustained_ratio: float | None = None
+    sustained_control: float | None = None
     tuned_kernel: str | None = None
     over_tuned: float | None = None
     """Our time over that of the tuner's choice."""
@@ -120,8 +121,8 @@ def beside_peers(workload: Workload, sustained: bool, tunes: bool) -> Result:
     if best:
         found.tuned_kernel, found.over_tuned = config_summary(best.config), times[OURS] / times.get(TUNED, times[OURS])
     if sustained:
-        hot = race({name: contenders[name] for name in (OURS, first)}, SUSTAINED)
-        found.sustained_ratio = hot[first] / hot[OURS]
+        hot = race({name: contenders[name] for name in (OURS, first, CONTROL)}, SUSTAINED)
+        found.sustained_ratio, found.sustained_control = hot[first] / hot[OURS], hot[first] / hot[CONTROL]
     return found
 
 

@@ -33,7 +33,7 @@ class Method(NamedTuple):
 
 
 BURST = Method(rounds=7, rest=0.03, lead_in=0, window=0.002)
-SUSTAINED = Method(rounds=3, rest=0, lead_in=0.25, window=0.25)
+SUSTAINED = Method(rounds=9, rest=0, lead_in=0.25, window=0.25)
 
 
 class Contender(Protocol):
