@@ -41,7 +41,7 @@ class MmaSpec(MultistageSpec):
         k_major = load.k_major or load.element.size == 1  # Bytes are transposed on the way in, not by every warp.
         sizes = self.tile[side], self.tile[2], self.operands.count(side)
         # A swizzle takes registers for addresses, which wide accumulators leave too few of.
-        is_padded = load.element.size == 4 or (load.element.size == 8 and not k_major)
+        is_padded = load.element.size == 4 or (load.element.size == 8 and (not k_major or self.scheduler.cuts_k))
         return (SharedTile.padded if is_padded else SharedTile.swizzled)(load.element, k_major, *sizes, unit)
 
     def math_cost(self, kernels: Features, constants: Constants) -> tuple[Any, Any]:
