@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import assert_exact, assert_guards_intact, choices_of, launches_of, needs_nvrtc, numpy_type, wide
+from harness import assert_exact, assert_guards_intact, choices_of, integers, launches_of, needs_nvrtc, numpy_type, wide
 from pool import MIXED, OTHERS, POOL, QUANTIZATIONS
 from weights import weight
 
@@ -34,6 +34,14 @@ def check(backend, case, rng):
 @pytest.mark.parametrize("case", POOL, ids=str)
 def test_pool_is_exact(kernels, case, rng):
     check(kernels, case, rng)
+
+
+@pytest.mark.parametrize("layout", ["tn", "nt"])
+@pytest.mark.parametrize("instruction", [(8, 8, 4), (16, 8, 4), (16, 8, 8), (16, 8, 16)], ids=str)
+def test_f32_by_every_f64_instruction(kernels, rng, instruction, layout):
+    a, b = integers(rng, (70, 100), "f32", layout[0]), integers(rng, (100, 44), "f32", layout[1])
+    config = gm.Config(tile=(64, 32, 32), warps=(2, 2, 1), instruction=instruction, split_k=1)
+    assert_exact(kernels.matmul(a, b, config=config), wide(a) @ wide(b))
 
 
 def launches_in(function):

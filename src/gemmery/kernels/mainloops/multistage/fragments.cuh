@@ -35,9 +35,11 @@ template <class Operand> struct Fragments {
     k += Operand::k(0, value) + (Operand::K_MAJOR ? 0 : line);
     Vector<Vector<u32, N>, ALL / N> loaded;
 #pragma unroll
-    for (int i = 0; i < ALL; i += N)
-      loaded[i / N] =
-          ptx::load_matrices<N, !Operand::K_MAJOR>(tile + tile_offset<Operand>(mn + i / REGISTERS * Operand::SPAN, k));
+    for (int i = 0; i < ALL; i += N) {
+      const int first = i % REGISTERS * (VALUES / REGISTERS);  // A fragment may take several loads.
+      const u32 down = i / REGISTERS * Operand::SPAN + Operand::mn(0, first), along = Operand::k(0, first);
+      loaded[i / N] = ptx::load_matrices<N, !Operand::K_MAJOR>(tile + tile_offset<Operand>(mn + down, k + along));
+    }
     tiles = bit_cast<decltype(tiles)>(loaded);
   }
 
