@@ -33,9 +33,11 @@ DEVICE bool combine(const Params& params, u32 warp_index, Accumulators& accumula
   const u32 first = ptx::shared_base() + (team / parts * TEAM + warp_index % TEAM) * parts * WARP_BYTES + 16 * lane();
   if (warp_index == 0 && ptx::elect()) {
     ptx::barrier_init(barrier, 1);
-    ptx::arrive_expecting(barrier, (WARPS / TEAM + parts - 1 - rank) / parts * TEAM * parts * WARP_BYTES);
     ptx::publish_barriers();
   }
+  ptx::sync_warp();  // The whole warp runs that initialisation, as racecheck sees it.
+  if (warp_index == 0 && ptx::elect())
+    ptx::arrive_expecting(barrier, (WARPS / TEAM + parts - 1 - rank) / parts * TEAM * parts * WARP_BYTES);
   ptx::sync_warp();
   ptx::sync_cluster<false>();  // Every block has done with its stages.
 #pragma unroll
