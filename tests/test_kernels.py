@@ -44,6 +44,18 @@ def test_f32_by_every_f64_instruction(kernels, rng, instruction, layout):
     assert_exact(kernels.matmul(a, b, config=config), wide(a) @ wide(b))
 
 
+@needs_nvrtc
+def test_a_very_long_epilogue_does_not_serialise_wgmma():
+    def epilogue(s, x):
+        return gm.reduce.logsumexp(s + x), gm.reduce.argmax(s + x, -2), s + x, s
+
+    a, config = np.empty((512, 512), np.float16), gm.Config(tile=(128, 160, 64), pingpong=True)
+    launch = launches_of(
+        gm.partitioned_matmul, a, a[::-1].copy().T, 2, epilogue=epilogue, args=(np.empty(512),), config=config
+    )[0]
+    assert "serializ" not in compiler.compile_text(launch.source.text(), Target.named("sm_90"))[1]
+
+
 def launches_in(function):
     found = []
     with pytest.MonkeyPatch.context() as patch, gm.device("emulator"):

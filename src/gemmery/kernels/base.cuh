@@ -1,6 +1,7 @@
 // Plain C++ that every kernel needs. Device code includes no toolkit or standard header.
 
-#define DEVICE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // A long lambda would be called, which serialises its wgmma.
+#define DEVICE inline INLINED
 
 using i8 = signed char;
 using u8 = unsigned char;

@@ -29,6 +29,6 @@ KERNEL(Params) {
   ptx::await_previous_kernel();
 
   take_role(
-      warp_index, [&](u32 load_warp) { load_tiles(params, load_warp); },
-      [&](u32 math_warp) { multiply_tiles(params, math_warp); });
+      warp_index, [&](u32 load_warp) INLINED { load_tiles(params, load_warp); },
+      [&](u32 math_warp) INLINED { multiply_tiles(params, math_warp); });
 }
