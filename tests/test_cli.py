@@ -102,6 +102,12 @@ def test_a_wrong_result_fails(gemmery, monkeypatch):
         ("explain 0x8x8", "empty"),
         ("explain 8x8x8 --plot no/such/folder/plot.png", "cannot write"),
         ("bench huge", "no suite 'huge'"),
+        ("tune 8x9x8 --gram", "M and N to be equal"),
+        ("tune 8x8x8 --symmetric --epilogue sum", "needs every element"),
+        ("explain 8x8x8 --weights mxfp4 --scales row", "the block of mxfp4"),
+        ("explain 8x8x64 --weights int4 --ragged-k 2", "cannot be cut along K"),
+        ("explain 2000000000x8x2000000000 --dtype f64", "too large"),
+        ("cache compile 8x8 --rows 1 --grouped", "no one M"),
     ],
 )
 def test_errors_are_messages(gemmery, command, message):

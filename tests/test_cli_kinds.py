@@ -136,22 +136,6 @@ def test_every_command_refuses_alike(gemmery, command, options, message):
     assert (status, message in printed) == (1, True), printed
 
 
-@pytest.mark.parametrize(
-    ("command", "message"),
-    [
-        ("tune 8x9x8 --gram", "M and N to be equal"),
-        ("tune 8x8x8 --symmetric --epilogue sum", "needs every element"),
-        ("explain 8x8x8 --weights mxfp4 --scales row", "the block of mxfp4"),
-        ("explain 8x8x64 --weights int4 --ragged-k 2", "cannot be cut along K"),
-        ("explain 2000000000x8x2000000000 --dtype f64", "too large"),
-        ("cache compile 8x8 --rows 1 --grouped", "no one M"),
-    ],
-)
-def test_problems_that_make_no_sense(gemmery, command, message):
-    status, printed = gemmery(*command.split())
-    assert (status, message in printed) == (1, True), printed
-
-
 @pytest.mark.skipif(not NO_GPU, reason="there is a GPU")
 def test_tune_needs_a_gpu(gemmery):
     assert gemmery("tune", *words_of("complex")) == (1, f"error: {NO_GPU}")

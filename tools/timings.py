@@ -22,6 +22,7 @@ from gemmery.cli.benchmark.workloads import (
     narrow_weights,
     quantized,
     scaled,
+    with_keywords,
 )
 from gemmery.kernels.spec import KernelSpec
 from gemmery.kernels.target import Target
@@ -72,12 +73,7 @@ def _quantized_experts(count: int, rows: int, n: int, k: int) -> Workload:
 
 def _on(mainloop: str, plain: Workload) -> Workload:
     """With a mainloop that other cards than the timed one take by default."""
-
-    def make(arrays: Arrays) -> Arguments:
-        operands, keywords = plain.make(arrays)
-        return operands, keywords | {"config": gm.Config(mainloop=mainloop)}
-
-    return replace(plain, name=f"{plain.name}, {mainloop}", make=make)
+    return with_keywords(plain, mainloop, config=gm.Config(mainloop=mainloop))
 
 
 FIXED = SUITES | {

@@ -227,8 +227,13 @@ def quantized(m: int, n: int, k: int, format: str) -> Workload:
     return Workload(f"{Size(m, n, k)} bf16 by {format} weights", Size(m, n, k).flops, make, "quantized")
 
 
-def invariant(workload: Workload) -> Workload:
+def with_keywords(plain: Workload, suffix: str, **more: Any) -> Workload:
     def make(arrays: Arrays) -> Arguments:
-        return workload.make(arrays)[0], {"batch_invariant": True}
+        operands, keywords = plain.make(arrays)
+        return operands, keywords | more
 
-    return Workload(f"{workload.name}, invariant", workload.flops, make, "default")
+    return replace(plain, name=f"{plain.name}, {suffix}", make=make)
+
+
+def invariant(workload: Workload) -> Workload:
+    return replace(with_keywords(workload, "invariant", batch_invariant=True), peers="default")
