@@ -146,6 +146,15 @@ def test_ties_zero_biases_and_another_class(tmp_path):
     assert_has_the_values(from_pretrained(tmp_path, model_class=transformers.AutoModel).float(), stock.model)
 
 
+def test_tensors_of_a_layer_that_the_model_lacks_are_reported(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.utils.logging.get_logger(), "propagate", True)
+    checkpoint(tmp_path, "gptq", num_hidden_layers=2)
+    from_pretrained(tmp_path)
+    assert "qweight" not in caplog.text
+    from_pretrained(tmp_path, num_hidden_layers=1)
+    assert "layers.1.mlp.up_proj.qweight" in caplog.text and "layers.0" not in caplog.text
+
+
 def test_a_device_map_may_offload(tmp_path):
     pytest.importorskip("accelerate")
     checkpoint(tmp_path, "int4", "mixtral")

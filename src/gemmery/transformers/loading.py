@@ -6,6 +6,7 @@ import copy
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -99,6 +100,18 @@ def _beside_config(name: Any, hub: dict[str, Any]) -> Settings:
     return {}
 
 
+def _patterns_under(paths: Sequence[str]) -> set[str]:
+    """transformers tries every pattern on every tensor, so paths that differ only in their numbers share one."""
+    alike = defaultdict(list)
+    for path in paths:
+        pieces = re.split(r"(\d+)", f"{path}.")
+        alike[tuple(pieces[::2])].append(pieces)
+    return {
+        "^" + "".join(f"(?:{'|'.join(map(re.escape, set(column)))})" for column in zip(*rows, strict=True))
+        for rows in alike.values()
+    }
+
+
 class _Loading:
     """A quantised module gives up its dense parameters before transformers loads any.
 
@@ -122,9 +135,7 @@ class _Loading:
         ties = model.all_tied_weights_keys
         self._ties = {target: ties.pop(target) for target, source in [*ties.items()] if replaced & {target, source}}
         self._shapes = {name: each.shape for name, each in model.state_dict().items()}
-        # transformers tries every pattern on every tensor, so layers that differ only in their numbers share one.
-        read = {re.sub(r"\d+", r"\\d+", f"^{re.escape(path)}\\.") for path in self._paths}
-        read |= {f"\\.{name}$" for name in OF_ACTIVATIONS}
+        read = _patterns_under(self._paths) | {f"\\.{name}$" for name in OF_ACTIVATIONS}
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), *read}
         model._keys_to_ignore_on_load_missing = {*(model._keys_to_ignore_on_load_missing or ()), _ROOM}
 
