@@ -163,6 +163,7 @@ def test_the_cases_are_seeded_and_cover_the_features():
     text = scripts(everything)
     features = "grouped_ ragged_ partitioned_ Scaled( Mapped( tf32 bf16x6 gelu alpha=0.0 beta=0.0 nans=1 sms= 'stream'"
     assert [word for word in (*features.split(), "'wgmma'", "'mma'", "'simt'") if word not in text] == []
+    assert "instruction=(16, 8, 4)" in text  # No default kernel has it.
     arrays = [array for trial in everything for array in arrays_in(trial.case.operands[:2])]
     assert {array.dtype for array in arrays} == {dtype.short for dtype in OPERAND_TYPES}
     assert any(0 in array.shape for array in arrays)

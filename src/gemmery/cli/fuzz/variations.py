@@ -22,6 +22,7 @@ from gemmery.cli.fuzz.recipes import Scope, draw_recipe, weighted
 from gemmery.cli.fuzz.sizes import usual_sizes, varied_sizes
 from gemmery.errors import ConfigError
 from gemmery.kernels.config import MAINLOOP_NAMES, MAX_CLUSTER, Config
+from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS
 
 DARING = (0.8, 0.6, 0.4, 0.3, 0.2, 0.1, *[0.0] * 10)
 """Of each attempt at a case."""
@@ -108,7 +109,18 @@ class _Series:
             raise ConfigError("this case needs no mainloop")
         candidates = [choice.config for choice in choices[0].rivals()]
         splits = random.random() < 0.4
-        return random.choice([config for config in candidates if (config.split_k != 1) == splits] or candidates)
+        config = random.choice([config for config in candidates if (config.split_k != 1) == splits] or candidates)
+        return self._with_any_instruction(case, config)
+
+    def _with_any_instruction(self, case: Case, config: Config) -> Config:
+        """The planner offers each tile with one mma.sync instruction, but obeys a Config that names another."""
+        shapes = sorted({each.shape for each in MMA_INSTRUCTIONS})
+        if config.instruction in shapes:
+            for shape in Random(repr(config)).sample(shapes, len(shapes)):
+                with contextlib.suppress(ConfigError):
+                    self._trial(case, other := replace(config, instruction=shape), self.device)
+                    return other
+        return config
 
     def _with_run_time_fields(self, daring: float) -> Config | None:
         if not (config := self.config):
