@@ -25,6 +25,11 @@ def test_pytorchs_interfaces(device, capsys):
     assert_all_pass([*found, *interfaces.new_shapes(device, 16, 5)], 10, capsys)
 
 
+def test_symmetric_products_and_frozen_layers(device, capsys):
+    found = [*interfaces.symmetric_products(device, [(40, 24)]), *interfaces.frozen_layers(device, 32, 128)]
+    assert_all_pass(found, 6, capsys)
+
+
 def test_host_arrays_and_jax(capsys):
     pytest.importorskip("jax")
     assert_all_pass([*interfaces.host_arrays(64), *interfaces.jax_programs({32: 1.0})], 4, capsys)

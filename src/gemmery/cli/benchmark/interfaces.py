@@ -1,10 +1,11 @@
-"""Small calls through each interface that users call, beside what they would call otherwise."""
+"""Eager calls through each interface that users call, beside what they would call otherwise."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
@@ -18,7 +19,9 @@ from gemmery.cli.benchmark.programs import ROUNDS, WARM_UP, Comparison, compare
 from gemmery.cli.benchmark.run import TOLERANCES
 from gemmery.torch import convert
 
-CALLS = 200
+CALLS, FEW_CALLS = 200, 20
+BACKWARD = ", forward and backward"
+GRAM_SHAPES = ((256, 640), (3000, 5000), (6144, 2304))
 
 
 def _pair(
@@ -39,7 +42,7 @@ def linear_layers(device: str, width: int = 1024) -> Iterator[Comparison]:
             runs = [
                 _step(layer, x) if trains else partial(layer, x) for layer in (convert(copy.deepcopy(stock)), stock)
             ]
-            case = f"Linear, 16 tokens, {kind}" + ", forward and backward" * trains
+            case = f"Linear, 16 tokens, {kind}" + BACKWARD * trains
             # A training step enters autocast anew, and so casts the weight again.
             with torch.set_grad_enabled(trains), torch.autocast(device, torch.bfloat16, kind == "autocast", not trains):
                 found = _pair(case, runs[0], "nn.Linear", runs[1], CALLS, 0.9 if trains else 1.0)
@@ -59,6 +62,35 @@ def products(device: str, width: int = 1024) -> Iterator[Comparison]:
     experts = w.view(4, -1, width).mT
     ours, peer = (partial(product, x, experts, ends) for product in (gm.ragged_matmul, torch._grouped_mm))
     yield _pair("A ragged product", ours, "_grouped_mm", peer, CALLS, 1.0)
+
+
+def symmetric_products(device: str, shapes: Sequence[tuple[int, int]] = GRAM_SHAPES) -> Iterator[Comparison]:
+    def gram(product: Callable[..., Any], x: Any, upstream: Any) -> Any:
+        result = product(x, x.mT)
+        return torch.autograd.grad(result, x, upstream) if x.requires_grad else result
+
+    for (rows, k), trains in itertools.product(shapes, (False, True)):
+        x = torch.randn(rows, k, device=device, dtype=torch.bfloat16, requires_grad=trains)
+        upstream = torch.randn(rows, rows, device=device, dtype=torch.bfloat16)
+        ours, peer = (partial(gram, product, x, upstream) for product in (gm.matmul, torch.matmul))
+        yield _pair(f"x @ x.T, {rows}x{k}" + BACKWARD * trains, ours, "cuBLAS", peer, FEW_CALLS, 1.0)
+
+
+def frozen_layers(device: str, n: int = 11008, k: int = 4096) -> Iterator[Comparison]:
+    """As under adapters, where only the input has a gradient. The peer holds the same values in bf16."""
+
+    def step(layer: Any, x: Any, upstream: Any) -> Any:
+        return torch.autograd.grad(layer(x), x, upstream)
+
+    for format in ("int4", "mxfp4"):
+        stock = torch.nn.Linear(k, n, False, device, torch.bfloat16).requires_grad_(False)
+        own = convert(copy.deepcopy(stock), quantize_to=format)
+        stock.weight.copy_(own.weight)
+        for tokens in (16, 3000):
+            x = torch.randn(tokens, k, device=device, dtype=torch.bfloat16, requires_grad=True)
+            upstream = torch.randn(tokens, n, device=device, dtype=torch.bfloat16)
+            ours, peer = (partial(step, layer, x, upstream) for layer in (own, stock))
+            yield _pair(f"{format} Linear, {tokens} tokens{BACKWARD}", ours, "nn.Linear", peer, FEW_CALLS, 0.9)
 
 
 def new_shapes(device: str, width: int = 1024, members: int = 500) -> Iterator[Comparison]:
@@ -121,7 +153,7 @@ def jax_programs(targets: dict[int, float]) -> Iterator[Comparison]:
 
 
 def everything() -> Iterator[Comparison]:
-    for cases in (linear_layers, products, new_shapes):
+    for cases in (linear_layers, products, symmetric_products, frozen_layers, new_shapes):
         yield from cases("cuda")
     yield from host_arrays()
     if find_spec("jax"):
