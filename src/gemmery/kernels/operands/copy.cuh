@@ -144,7 +144,7 @@ template <class Operand, int COPIERS> struct Copier {
     if constexpr (Operand::MAPPED) {
 #pragma unroll
       for (int e = 0; e < VECTOR; ++e)
-        if (valid) run[e] = convert<Source>(Operand::map(numbers, convert<typename Operand::Compute>(run[e])));
+        if (valid) run[e] = Operand::map(numbers, run[e]);
     }
     if constexpr (SAME<Source, Element>) return run;
     else if constexpr (IS_INTEGER<Source>) return convert_all<Element>(run);

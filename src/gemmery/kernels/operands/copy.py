@@ -52,5 +52,8 @@ def operand_struct(
         "Index": load.index or "int",
         **(more or {}),
     }
-    mapping = f"static DEVICE Compute map(const Number* numbers, Compute x) {{\n{statements}  return {result};\n}}"
+    mapping = (
+        "static DEVICE Source map(const Number* numbers, Source stored) {\n"
+        f"  const Compute x = convert<Compute>(stored);\n{statements}  return convert<Source>(Compute({result}));\n}}"
+    )
     return "#include <Functions>\n" + define_struct(name, definitions, (mapping,) * (result != "x") + methods)

@@ -43,7 +43,7 @@ template <class Operand> struct Patch {
       for (int i = 0; i < LINES * ACROSS; ++i) {
         Run run = bit_cast<Run>(runs[i / ACROSS][i % ACROSS]);
 #pragma unroll
-        for (Source& x : run.at) x = convert<Source>(Operand::map(numbers, convert<typename Operand::Compute>(x)));
+        for (Source& x : run.at) x = Operand::map(numbers, x);
         if (valid(i / ACROSS, i % ACROSS)) runs[i / ACROSS][i % ACROSS] = bit_cast<Bits<Run>>(run);
       }
     }
