@@ -75,9 +75,8 @@ struct Mainloop {
   DEVICE Accumulators sum(const Params& params, const Work& work) const {
     const Steps steps(work);
     StageCopier<Block::THREADS> copier(work);
-    auto fill = [&](int step, u32 stage) {
-      // Past the last step this only writes zeros. With no branch, copies are scheduled among the math.
-      if ((A::ASYNC && B::ASYNC) || step < steps.count)
+    auto fill = [&](int step, u32 stage, bool always) {
+      if (always || step < steps.count)
         copier.copy(params, ptx::shared_base() + stage * Pipeline::STAGE_BYTES, steps.begin(step), steps.length(step));
       ptx::commit_copies();
     };
@@ -87,7 +86,7 @@ struct Mainloop {
     };
 
 #pragma unroll 1
-    for (int step = 0; step < Pipeline::STAGES - 1; ++step) fill(step, step);
+    for (int step = 0; step < Pipeline::STAGES - 1; ++step) fill(step, step, false);
     Accumulators accumulators = {}, total = {};
     ScaleReader<Accumulators> scales(work, steps, warp_m * WARP_M + C::row(lane(), 0),
                                      warp_n * WARP_N + C::column(lane(), 0));
@@ -96,7 +95,8 @@ struct Mainloop {
     u32 reading = 0, writing = Pipeline::STAGES - 1;
 #pragma unroll 1
     for (int step = 0; step < steps.count; ++step) {
-      fill(step + Pipeline::STAGES - 1, writing);
+      // Past the last step this only writes zeros. With no branch, copies are scheduled among the math.
+      fill(step + Pipeline::STAGES - 1, writing, A::ASYNC && B::ASYNC);
 #pragma unroll
       for (u32 k = Pipeline::INSTRUCTION_K; k <= WARP_K; k += Pipeline::INSTRUCTION_K) {
         const Loaded current = next;
