@@ -31,7 +31,7 @@ struct Ring {
     for (u32 stage = 0; stage < Pipeline::STAGES; ++stage) {
       const Ring ring = {stage, 0};
       ptx::barrier_init(ring.full(), Pipeline::LOAD_WARPS + Pipeline::COPY_WARPS * WARP);
-      ptx::barrier_init(ring.empty(), Pipeline::TILE_WARPS * CLUSTER);
+      ptx::barrier_init(ring.empty(), Pipeline::TILE_WARPS * (CLUSTER + Operands::SIDE_ARRAYS * (WARP - 1)));
     }
     for (u32 group = 0; Pipeline::PINGPONG && group < 2; ++group) ptx::barrier_init(turn(group), Pipeline::TILE_WARPS);
     ptx::publish_barriers();
@@ -58,10 +58,15 @@ struct Ring {
   }
   // An arrival does not wait for the warp's own loads from the stage, and TMA can overtake them. So unless a wgmma has
   // taken what they loaded, a proxy fence must come first.
+  //
+  // Side arrays are written by this block's threads. Every lane then arrives, which is an order that racecheck follows.
   DEVICE void release() const {
-    if constexpr (Operands::SIDE_ARRAYS || Pipeline::A_IN_REGISTERS)
+    if constexpr (Pipeline::A_IN_REGISTERS && !(Operands::SIDE_ARRAYS && CLUSTER == 1))
       ptx::sync_warp();  // One lane speaks for what all have read.
-    if constexpr (CLUSTER == 1) {
+    if constexpr (Operands::SIDE_ARRAYS) {
+      ptx::arrive(empty());
+      if (CLUSTER > 1 && lane() < CLUSTER && lane() != ptx::block() % CLUSTER) ptx::arrive_at(empty(), lane());
+    } else if constexpr (CLUSTER == 1) {
       if (lane() == 0) ptx::arrive(empty());
     } else {
       if (lane() < CLUSTER) ptx::arrive_at(empty(), lane());

@@ -318,6 +318,9 @@ class WgmmaSpec(KernelSpec):
     # ---- Source and launch
 
     def provided(self) -> Provided:
+        load_warps = 4 if self.thread_loads or self.operands.block_scaled else 2
+        # Where a cluster splits K, threads clear the stage of an empty part, and other threads later write there.
+        all_write = self.thread_loads or self.scheduler.splits_in_cluster
         pipeline: Definitions = {
             "WGMMA": True,
             "STAGES": self.stages,
@@ -334,8 +337,8 @@ class WgmmaSpec(KernelSpec):
             "COPIES_STEPS": self.copies_steps,
             "TRIMS_STEPS": self.scheduler.cuts_k and not self.copies_steps,
             "THREAD_LOADS": self.thread_loads,
-            "LOAD_WARPS": 4 if self.thread_loads or self.operands.block_scaled else 2,
-            "COPY_WARPS": 4 * self.thread_loads,
+            "LOAD_WARPS": load_warps,
+            "COPY_WARPS": load_warps if all_write else 2 * self.operands.block_scaled,
             "LOAD_REGISTERS": self.registers[0],
             "MATH_REGISTERS": self.registers[1],
             "BARRIERS_OFFSET": self.barriers_offset,
