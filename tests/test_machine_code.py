@@ -11,6 +11,7 @@ from harness import Backend, assert_exact, integers, launches_of, needs_nvrtc, w
 
 import gemmery as gm
 from gemmery.kernels.mainloops.multistage.mma import Mma
+from gemmery.kernels.mainloops.streaming.teams import BY_MMA, TALL
 from gemmery.kernels.target import Target
 from gemmery.runtime.cuda import compiler
 
@@ -61,6 +62,14 @@ def is_used_early(instructions, labels, start):
     return False
 
 
+def assert_mmas_are_waited_for(a, config, folder):
+    launch, *_ = launches_of(gm.matmul, a, a.copy().T, config=config)
+    instructions, labels = disassemble(compiler.compile_text(launch.source.text(), Target.named("sm_90"))[0], folder)
+    mmas = [at for at, (text, _, _) in enumerate(instructions) if text.startswith("DMMA")]
+    assert mmas
+    assert not any(is_used_early(instructions, labels, at) for at in mmas)
+
+
 @needs_nvrtc
 @pytest.mark.skipif(not NVDISASM, reason="needs the package nvidia-cuda-nvdisasm")
 @pytest.mark.parametrize(("dtype", "split_k"), [("f8", 1), ("f8", 2), ("f4", 1)])
@@ -68,13 +77,18 @@ def is_used_early(instructions, labels, start):
     ("tile", "warps"), [(tile, warps) for tile, warps in Mma.tiles if tile[0] * tile[1] <= 2048 * warps[0] * warps[1]]
 )
 def test_every_f64_mma_is_waited_for(tile, warps, dtype, split_k, tmp_path):
-    a, target = np.ones((256, 256), dtype), Target.named("sm_90")
+    a = np.ones((256, 256), dtype)
     config = gm.Config(mainloop="mma", tile=(*tile[:2], tile[2] // a.itemsize), warps=warps, split_k=split_k)
-    launch, *_ = launches_of(gm.matmul, a, a.copy().T, config=config)
-    instructions, labels = disassemble(compiler.compile_text(launch.source.text(), target)[0], tmp_path)
-    mmas = [at for at, (text, _, _) in enumerate(instructions) if text.startswith("DMMA")]
-    assert mmas
-    assert not any(is_used_early(instructions, labels, at) for at in mmas)
+    assert_mmas_are_waited_for(a, config, tmp_path)
+
+
+@needs_nvrtc
+@pytest.mark.skipif(not NVDISASM, reason="needs the package nvidia-cuda-nvdisasm")
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+@pytest.mark.parametrize(("tile", "warps", "count"), [row for row in BY_MMA if row[0][0] >= 16 and row[0] != TALL])
+def test_every_f64_mma_of_a_team_is_waited_for(tile, warps, count, dtype, tmp_path):
+    config = gm.Config(mainloop="streaming", tile=(*tile, 8 * warps * count), instruction=(16, 8, 8), split_k=1)
+    assert_mmas_are_waited_for(np.ones((256, 256), dtype), config, tmp_path)
 
 
 @needs_nvrtc

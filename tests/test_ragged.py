@@ -85,6 +85,15 @@ def test_ragged_k_on_every_mainloop(kernels, rng, name, layout):
     assert_exact(out, by_k(a, b, ends))
 
 
+@pytest.mark.parametrize(("dtype", "layout"), [("bf16", "nt"), ("f16", "tn"), ("e4m3", "tn")])
+def test_groups_of_k_end_in_each_quarter_of_a_step(kernels, rng, dtype, layout):
+    sizes = [1, 15, 16, 17, 32, 33, 48, 49, 64, 65, 80, 96, 97, 113, 0, 129, 145]
+    a, b = integers(rng, (64, sum(sizes)), dtype, layout[0]), integers(rng, (sum(sizes), 64), dtype, layout[1])
+    out = guarded((len(sizes), 64, 64), "f32")
+    kernels.ragged_matmul(a, b, ends_of(sizes), out=out, config=gm.Config(mainloop="wgmma"))
+    assert_exact(out, by_k(a, b, ends_of(sizes)))
+
+
 def test_nan_stays_in_its_own_group(backend, rng):
     ends, clean = ends_of([3, 13, 48]), slice(3, 16)
     x, w, dy = guarded((72, 40), "f16"), guarded((3, 40, 40), "f16"), guarded((72, 40), "f16")

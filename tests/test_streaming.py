@@ -68,6 +68,7 @@ def test_teams_on_a_gpu(rng, dtype, layout, sizes):
         ("bf16", "tt", 70, (16, 64, 16)),
         ("bf16", "nn", 36, (32, 32, 16)),
         ("f32", "nt", 43, (64, 16, 4)),
+        ("f32", "tt", 27, (32, 32, 8)),
         ("f64", "tn", 27, (32, 32, 8)),
     ],
 )
@@ -80,6 +81,15 @@ def test_rows_that_start_anywhere_are_stored_by_neighbouring_lanes(kernels, rng,
     assert_exact(out, wide(a) @ wide(b) + wide(bias))
     assert_guards_intact(out)
     assert (np.diff(choices_of(gm.matmul, a, b, **keywords)[0].spec.store.owners()[0, :16:4]) > 0).all()
+
+
+def test_f32_on_the_tensor_cores_is_summed_in_f64_unless_the_config_forbids_it(kernels):
+    a, b = np.ones((20, 34), np.float32), np.ones((34, 16), np.float32)
+    a[:, 0], a[:, -1] = 2**30, -(2**30)
+    in_f64 = replace(STREAMING, accumulator="float64", warps=(1, 1, 1), split_k=1)
+    assert_exact(kernels.matmul(a, b, config=in_f64), np.full((20, 16), 32.0))
+    (chosen,) = choices_of(gm.matmul, a, b, config=replace(STREAMING, accumulator="float32"))
+    assert {choice.config.instruction for choice in chosen.rivals()} == {(1, 1, 1)}
 
 
 @TEAMS
@@ -176,7 +186,7 @@ def test_slower_memory_raises_the_estimate_of_a_product_that_it_bounds():
     ("keywords", "message"),
     [
         ({"batch_invariant": True, "config": STREAMING}, "not batch invariant"),
-        ({"config": replace(STREAMING, tile=(5, 5, 5))}, r"its tiles and warps .* \(4, 4, 4\) by \(1, 1, 1\)"),
+        ({"config": replace(STREAMING, tile=(5, 5, 5))}, r"its tiles and warps .* \(2, 4, 4\) by \(1, 1, 1\)"),
         ({"config": replace(STREAMING, stages=3)}, "no stages"),
         ({"config": replace(STREAMING, split_k=2, combiner="cluster")}, "not in a cluster"),
     ],

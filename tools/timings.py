@@ -16,6 +16,7 @@ from gemmery.cli.benchmark.workloads import (
     Arguments,
     Arrays,
     Workload,
+    dense,
     experts,
     fused,
     gram,
@@ -92,6 +93,12 @@ FIXED = SUITES | {
         *(quantized(m, n, k, "int4") for m in (4, 12, 32, 100, 180, 512, 1500) for n, k in _LAYERS),
         *(quantized(m, n, k, "e4m3") for m in (8, 128, 1024) for n, k in _LAYERS[::2]),
         *(_quantized_experts(*size) for size in _EXPERTS),
+    ],
+    "small": [
+        *(dense(side, side, side, dtype, "tt", 1 << 19) for side in (2, 4, 6) for dtype in ("f16", "f32", "f64")),
+        *(dense(1 << 21, side, side, dtype, "tt") for side in (2, 4, 7) for dtype in ("f16", "f32", "f64")),
+        *(dense(side, side, side, "f32", "tn", 1 << 13) for side in (12, 20, 32, 45)),
+        *(dense(*size, "f32", "nn", batch) for batch, size in ((5, (6000, 870, 21)), (1200, (350, 20, 14)))),
     ],
     "triangles": [
         *(gram(*size, "bf16", symmetric=True) for size in _SQUARES),

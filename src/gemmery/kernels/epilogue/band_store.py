@@ -27,7 +27,7 @@ class BandStore(Store):
         return {}
 
     def features(self) -> dict[str, float]:
-        return {}
+        return {"in_pieces": False}
 
     @staticmethod
     def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:

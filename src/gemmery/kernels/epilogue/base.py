@@ -90,7 +90,8 @@ class Sink:
     def traffic(self, kernels: Features, shape: Shape, constants: Constants) -> Any:
         """The bytes that one matrix's results count as in memory."""
         row, edges = shape.n * kernels.out_size, kernels.out_askew * (np.ceil(shape.n / kernels.n) - 1)
-        return shape.m * (row + np.minimum(edges * constants.epilogue.askew_edge, row))
+        own, straddling = constants.epilogue, kernels.out_askew * kernels.in_pieces * (kernels.masked_stores > 0) * row
+        return shape.m * (row + np.minimum(edges * own.askew_edge, row) + own.askew_piece * straddling)
 
     def terms(self, kernels: Features, elements: Any, constants: Constants) -> Terms:
         """What it adds to the store, for so many elements of a tile."""

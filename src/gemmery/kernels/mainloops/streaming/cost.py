@@ -29,6 +29,9 @@ def features(spec: StreamingSpec) -> dict[str, float]:
         "multiply_adds": 0 if team.instruction else products * word,
         "instructions": products * 256 / math.prod(spec.instruction_shape) if team.instruction else 0,
         "conversions": max(0, narrow - ready) if team.instruction else narrow,
+        "in_f64": spec.running_type.size == 8,
+        "doubled": spec.doubles * sum(spec.loads[i] * spec.vectors[i] for i in (0, 1)),
+        "halved": spec.doubles * spec.accumulator_registers,
         "shuffles": spec.accumulator_registers * math.log2(spec.summed_lanes),
         "dealt": spec.accumulator_registers * (spec.dealt_pitch > 0),
         "exchanged": spec.accumulator_registers * (team.warps - 1),
@@ -58,8 +61,12 @@ def _accesses(kernels: Features, name: str, rows: Any, tile_rows: Any, k: Any, o
     )
     line_bytes, line_count = np.where(k_major, k, rows) * size, np.minimum(lines, np.where(k_major, rows, k))
     touched = np.maximum(1, 1 / kernels.warps) * line_count * np.minimum(line_bytes, span + BANK_ROW) / BANK_ROW
+    # The next team of a warp starts a whole tile on, so one load of theirs also spans the lines that it skips.
+    tile_lines = np.where(k_major, np.minimum(rows, tile_rows), k)
+    spanned = np.minimum(line_count, tile_lines * line_bytes / BANK_ROW) / kernels.warps * (kernels.warps < 1)
     filled = np.minimum(1, rows / tile_rows) * np.minimum(1, k / kernels.k)
-    return loads * (own.word * words + own.line * touched) * (own.masked + (1 - own.masked) * filled)
+    each = own.word * words + own.line * touched + own.spanned_line * spanned
+    return loads * each * (own.masked + (1 - own.masked) * filled)
 
 
 def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> TileCost:
@@ -79,7 +86,8 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> 
         own.step
         + own.load * (kernels.a_loads + kernels.b_loads)
         + own.multiply_add * kernels.multiply_adds
-        + own.instruction * kernels.instructions
+        + np.where(kernels.in_f64, own.f64_instruction, own.instruction) * kernels.instructions
+        + own.doubling * kernels.doubled
         + own.conversion * kernels.conversions
     )
     accesses = _accesses(kernels, "a", shape.m, kernels.m, shape.k, own)
@@ -90,22 +98,27 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> 
     kept = np.minimum(1, own.cache_bytes / (shape.n * shape.k * kernels.b_size + 1)) * (
         1 - 1 / np.maximum(1, down / sms)
     )
+    in_warp = np.maximum(1, 1 / kernels.warps)  # Teams.
+    lone_step = own.latency + own.lone_issue * issue + own.lone_instruction * kernels.instructions
+    lone_step = lone_step + own.lone_access * accesses * in_warp ** (own.teams_loading - 1)
     terms = {
         "issue": issue * kernels.warps,
         "L1 cache": accesses * kernels.warps,
         "L2 cache": depth * (of_a + of_b * (1 - kept)) / own.l2_rate,
-        "latency": (own.latency + own.lone_issue * issue + own.lone_access * accesses) * waits,
+        "latency": lone_step * waits,
     }
     step = soft_max(own.overlap, *terms.values()) * crowding
 
     storing_warps = np.minimum(1, kernels.warps)
     element = own.result + own.program_step * kernels.epilogue_steps + own.argument * kernels.full_arguments
     finishing = own.store * kernels.stores + element * kernels.results + own.exchange * kernels.exchanged
-    starting = own.tile + own.shuffle * kernels.shuffles + own.dealt * kernels.dealt
+    starting = own.tile + own.shuffle * kernels.shuffles + own.dealt * kernels.dealt + own.halving * kernels.halved
     pieces = np.ceil(columns / kernels.store_span) * (kernels.out_size > 0)
     pieces = pieces * (own.piece + own.straddling * kernels.out_askew)
-    sectors = rows * kernels.store_gaps * (columns * kernels.out_size / SECTOR + pieces)
-    alone = own.lone_issue * (starting + finishing) + own.lone_sector * sectors * np.maximum(1, 1 / kernels.warps)
+    sectors = rows * kernels.store_gaps**own.gaps * (columns * kernels.out_size / SECTOR + pieces)
+    alone = own.lone_issue * (starting + finishing) + own.lone_sector * sectors * in_warp**own.teams_storing
+    alone = alone + own.lone_dealt * kernels.dealt + own.lone_shuffle * kernels.shuffles
+    alone = alone + own.meeting * (kernels.warps > 1)
     alone = alone + own.latency * kernels.argument_rounds * (kernels.full_arguments > 0)
     around = {
         "issue": starting * kernels.warps + finishing * storing_warps,

@@ -11,6 +11,8 @@
 
 constexpr u32 WARPS_K = ceil_div(Tile::TEAM, WARP), K_LANES_OF_WARP = Pipeline::K_LANES / WARPS_K;
 
+using Sums = SumsOf<Operands::Accumulator>;
+
 struct Accumulators {
   Sums of_b[Operands::BS];
 
@@ -35,7 +37,7 @@ DEVICE Accumulators sum(const Params& params, const Work& work) {
   u64 from[1 + Operands::BS] = {address_of(problem.a, work.batch, row, k)};
 #pragma unroll
   for (int p = 0; p < Operands::BS; ++p) from[1 + p] = address_of(problem.b[p], work.batch, column, k);
-  Accumulators accumulators = {};
+  SumsOf<Pipeline::Sum> running[Operands::BS] = {};
 #pragma unroll 1
   for (int left = work.k_end - work.k_begin; left > 0; left -= Tile::K) {
     const int depth = left - (k - work.k_begin);
@@ -49,8 +51,12 @@ DEVICE Accumulators sum(const Params& params, const Work& work) {
       from[1 + p] += Tile::K * problem.b[p].column_stride;
     }
 #pragma unroll
-    for (int p = 0; p < Operands::BS; ++p) accumulators.of_b[p].add_product(a, b[p]);
+    for (int p = 0; p < Operands::BS; ++p) running[p].add_product(a, b[p]);
   }
+  Accumulators accumulators;
+  accumulators.each([&](int i, Operands::Accumulator& own) {
+    own = running[i / (Sums::ROWS * Sums::COLUMNS)].at(i / Sums::COLUMNS % Sums::ROWS, i % Sums::COLUMNS);
+  });
   return accumulators;
 }
 

@@ -9,10 +9,12 @@
 
 #include "mainloops/streaming/patch.cuh"
 
-constexpr int PER_WORD = sizeof(Pipeline::Word) / sizeof(A::Source);
+constexpr int PER_WORD = max_of<int>(1, 4 / sizeof(A::Source));
 
 template <class Operand> DEVICE Pipeline::Word word_of(const Patch<Operand>& patch, int i, int j) {
-  if constexpr (Operand::SOURCE_K_MAJOR && Operand::VECTOR >= PER_WORD) {
+  if constexpr (SAME<Pipeline::Word, double>) {
+    return patch.run(i, j)[patch.within(i, j)];
+  } else if constexpr (Operand::SOURCE_K_MAJOR && Operand::VECTOR >= PER_WORD) {
     return bit_cast<Vector<Pipeline::Word, Operand::VECTOR / PER_WORD>>(patch.run(i, j))[patch.within(i, j) / PER_WORD];
   } else {
     Vector<typename Operand::Source, PER_WORD> elements;
@@ -22,11 +24,11 @@ template <class Operand> DEVICE Pipeline::Word word_of(const Patch<Operand>& pat
   }
 }
 
-struct Sums {
+template <class Sum> struct SumsOf {
   static constexpr int ROWS = A::COUNT, COLUMNS = 2 * B::COUNT, HALVES = Pipeline::INSTRUCTION_M / 8;
-  Vector<Operands::Accumulator, 2 * HALVES> tiles[ROWS / HALVES][B::COUNT];
+  Vector<Sum, 2 * HALVES> tiles[ROWS / HALVES][B::COUNT];
 
-  DEVICE Operands::Accumulator& at(int r, int c) {
+  DEVICE Sum& at(int r, int c) {
     return tiles[r / HALVES][c / (2 * B::RUN) * B::RUN + c % B::RUN][r % HALVES * 2 + c / B::RUN % 2];
   }
 

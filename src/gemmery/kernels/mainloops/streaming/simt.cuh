@@ -12,11 +12,11 @@ template <class Operand> DEVICE Operands::Accumulator value_of(const Patch<Opera
   else return convert_all<float>(patch.run(i, j))[patch.within(i, j)];
 }
 
-struct Sums {
+template <class Sum> struct SumsOf {
   static constexpr int ROWS = A::COUNT, COLUMNS = B::COUNT;
-  Operands::Accumulator values[ROWS][COLUMNS];
+  Sum values[ROWS][COLUMNS];
 
-  DEVICE Operands::Accumulator& at(int r, int c) { return values[r][c]; }
+  DEVICE Sum& at(int r, int c) { return values[r][c]; }
 
   DEVICE void add_product(const Patch<A>& a, const Patch<B>& b) {
 #pragma unroll

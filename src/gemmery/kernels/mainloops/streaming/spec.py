@@ -20,6 +20,7 @@ from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, Exchange, KernelSpec
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import ceil_div, round_up
+from gemmery.problem.dtypes import DType
 from gemmery.problem.view import SECTOR, WIDEST_ACCESS
 
 THREADS = 128
@@ -30,6 +31,8 @@ MIN_REGISTERS = 64
 """ptxas refuses the f64 instruction with fewer."""
 ARGUMENT_REGISTERS = 16
 """For the full arguments that it requests together."""
+DOUBLED_REGISTERS = 2
+"""For each of a lane's rows, whose f32 elements become f64."""
 MAX_DEALT_BYTES = 40 << 10
 
 
@@ -82,6 +85,15 @@ class StreamingSpec(KernelSpec):
     @property
     def instruction_shape(self) -> Triple:
         return self.team.instruction.shape if self.team.instruction else (1, 1, 1)
+
+    @property
+    def running_type(self) -> DType:
+        """Of the sums along K. Those of f32 on the f64 tensor cores are rounded at the end."""
+        return self.team.instruction.accumulator if self.team.instruction else self.operands.accumulator
+
+    @property
+    def doubles(self) -> bool:
+        return self.running_type is not self.operands.accumulator
 
     @property
     def config(self) -> Config:
@@ -152,14 +164,16 @@ class StreamingSpec(KernelSpec):
         pairs = 2 if self.team.instruction else 1
         return self.team.lanes[1] // pairs, self.runs[1] * pairs
 
+    def _dealt_bytes(self, pitch: int) -> int:
+        return self.teams * self.operands.bs * self.tile[0] * pitch * self.operands.accumulator.size
+
     @cached_property
     def dealt_pitch(self) -> int:
         """Of the tile through which deal.cuh passes the sums, or 0 where lanes store their own."""
-        (m, n, _), (lanes, run), out = self.tile, self._sums_in_row, self.epilogue.outs[0]
-        size, access = self.operands.accumulator.size, out.vector * out.dtype.size
-        pitch = n + WIDEST_ACCESS // size
+        n, (lanes, run), out = self.tile[1], self._sums_in_row, self.epilogue.outs[0]
+        pitch, access = n + WIDEST_ACCESS // self.operands.accumulator.size, out.vector * out.dtype.size
         is_scattered = access < WIDEST_ACCESS and (run > out.vector or lanes * access <= SECTOR)
-        fits = self.teams * self.operands.bs * m * pitch * size <= MAX_DEALT_BYTES
+        fits = self._dealt_bytes(pitch) <= MAX_DEALT_BYTES
         is_one_warp = self.team_threads == WARP and self.summed_lanes == 1
         widens = n >= WARP // 2 and lanes * out.vector < n
         return pitch * (out.stored and is_scattered and is_one_warp and widens and fits)
@@ -203,6 +217,7 @@ class StreamingSpec(KernelSpec):
         operands, epilogue, word = self.operands, self.epilogue, max(4, self.epilogue.types.results.size) // 4
         patches = sum(self.loads[i] * ceil_div(self.vectors[i] * operands[i].source.size, 4) for i in (0, 1))
         converted = min(self.counts) + 4 if operands.b.source.size < 4 else 0
+        converted += self.doubles * (self.accumulator_registers + DOUBLED_REGISTERS * sum(self.counts))
         columns = self.tile[1] // self.store.lanes[1]
         arguments = columns * (len(epilogue.args) * word + self.store.rows_ahead * self._full_registers)
         folds = 2 * columns * word * epilogue.sink.pools_warps
@@ -230,8 +245,7 @@ class StreamingSpec(KernelSpec):
     def shared_bytes(self) -> int:
         """Where the other warps leave their sums for the first, or where each warp deals its own."""
         left = (self.team.warps - 1) * WARP // self.summed_lanes * self._sums
-        dealt = self.teams * self.operands.bs * self.tile[0] * self.dealt_pitch
-        return (left + dealt) * self.operands.accumulator.size
+        return left * self.operands.accumulator.size + self._dealt_bytes(self.dealt_pitch)
 
     def spreading_bytes(self, blocks: int) -> int:
         """What shared memory takes, the L1 cache loses. A full multiprocessor needs none."""
@@ -268,7 +282,7 @@ class StreamingSpec(KernelSpec):
     # ---- Source
 
     def provided(self) -> Provided:
-        m, _, k = self.instruction_shape
+        (m, _, k), instruction = self.instruction_shape, self.team.instruction
         pipeline: Definitions = {
             "DEPTH": self.team.depth,
             "K_RUN": self.runs[2],
@@ -279,9 +293,10 @@ class StreamingSpec(KernelSpec):
             "DEALT_PITCH": self.dealt_pitch,
             "INSTRUCTION_M": m,
             "INSTRUCTION_K": k,
-            "Word": register_type(self.operands.a.source, True),
+            "Word": register_type(instruction.operand if instruction else self.operands.a.source, True),
+            "Sum": self.running_type,
         }
-        multiply = "mma" if self.team.instruction else "simt"
+        multiply = "mma" if instruction else "simt"
         return structs(Pipeline=pipeline) | {"Multiply": include(f"mainloops/streaming/{multiply}.cuh")}
 
     def operand_members(self, side: int) -> tuple[Definitions, tuple[str, ...]]:

@@ -10,7 +10,7 @@ from gemmery.kernels.mainloops.streaming.spec import StreamingSpec, Team
 from gemmery.kernels.mainloops.warp_instructions import MMA_INSTRUCTIONS, Instruction
 from gemmery.kernels.operands.loads import Load
 from gemmery.kernels.spec import Parts
-from gemmery.problem.dtypes import F32
+from gemmery.problem.dtypes import F32, F64
 from gemmery.problem.view import WIDEST_ACCESS
 
 ALONG_K = (
@@ -40,10 +40,11 @@ ALONG_ROWS = (
 """For one that is not: the short side, the lanes, the warps, and a lane's K. Each lane takes a vector of rows."""
 ANY_LAYOUT = (
     ((2, 2), (1, 2, 1), 1, 2),
-    ((4, 4), (1, 4, 1), 1, 4),
+    ((4, 2), (1, 1, 1), 1, 4),
+    ((2, 4), (1, 1, 1), 1, 4),
+    ((128, 4), (32, 1, 1), 1, 4),
     ((8, 8), (4, 2, 1), 1, 8),
     ((16, 16), (4, 4, 1), 1, 4),
-    ((64, 4), (8, 4, 1), 1, 4),
     ((4, 128), (1, 32, 1), 1, 4),
     ((8, 32), (1, 32, 1), 1, 8),
     ((32, 32), (8, 4, 1), 1, 4),
@@ -57,11 +58,13 @@ ANY_LAYOUT = (
 """The tile, the lanes, the warps, and a lane's K."""
 OUTER = ((8, (1, 32, 1), 1), (8, (1, 32, 1), 2), (32, (4, 8, 1), 2))
 """For a K of almost nothing: the rows, the lanes, and a lane's K. Each lane takes a vector of results."""
+TALL = (64, 16)
+"""With sums in f64, shorter tiles measured as fast or faster."""
 BY_MMA = (
     ((16, 8), 1, 1),
     ((16, 16), 1, 2),
     ((32, 32), 1, 1),
-    ((64, 16), 1, 1),
+    (TALL, 1, 1),
     ((16, 64), 1, 1),
     ((32, 8), 1, 4),
     ((8, 32), 1, 4),
@@ -87,13 +90,14 @@ def _thin(long: Load) -> Iterator[Team]:
 
 
 def _instruction(parts: Parts, config: Config) -> Instruction | None:
-    """f32 is never rounded to tf32."""
-    (a, b), operands = (parts.operands.a, parts.operands.b), parts.operands
+    """f32 is never rounded to tf32. It is widened, where the f64 tensor cores are fast."""
+    element, accumulator = parts.operands.a.source, parts.operands.accumulator
+    if element is not parts.operands.b.source or (element is F32 and not parts.target.sums_f32_in_f64):
+        return None
     usable = [
         each
         for each in MMA_INSTRUCTIONS
-        if a.source is b.source is each.operand is not F32
-        and each.accumulator is operands.accumulator
+        if (each.operand, each.accumulator) == ((F64, F64) if element is F32 else (element, accumulator))
         and 80 <= each.since <= parts.target.arch
         and config.instruction in (None, (1, 1, 1), each.shape)
     ]
@@ -107,8 +111,10 @@ def _teams(parts: Parts, config: Config) -> Iterator[Team]:
     )
     if instruction:
         for tile, warps, count in BY_MMA:
-            yield Team(tile, (8, 8, 4), warps, count * instruction.shape[2] // 4, instruction)
-    yield from (Team(*row) for row in ANY_LAYOUT if not instruction or row[0][0] < 16 or row[0][1] < 16)
+            if instruction.operand is not F64 or tile != TALL:
+                yield Team(tile, (8, 8, 4), warps, count * instruction.shape[2] // 4, instruction)
+    outclassed = instruction and parts.operands.a.source is not F32
+    yield from (Team(*row) for row in ANY_LAYOUT if not outclassed or min(row[0]) < 16)
     yield from (Team((rows, lanes[1] * min(8, max(4, results))), lanes, 1, depth) for rows, lanes, depth in OUTER)
     yield from _thin(parts.operands.a)
     yield from (team.transposed for team in _thin(parts.operands.b))
@@ -117,15 +123,16 @@ def _teams(parts: Parts, config: Config) -> Iterator[Team]:
 def candidates(parts: Parts, config: Config) -> Sequence[StreamingSpec] | str:
     if config.cluster not in (None, (1, 1)) or config.pingpong or config.prefetch or config.stages:
         return "it has no stages, clusters, pingpong or prefetch"
-    if config.accumulator not in (None, parts.operands.accumulator.name):
-        return f"it accumulates {parts.operands.a.source} in {parts.operands.accumulator}"
     made = (
         StreamingSpec(
             **vars(parts), tile=team.whole_tile, warps=(1, 1, team.warps), wanted_stages=None, cluster=(1, 1), team=team
         )
         for team in _teams(parts, config)
     )
-    named = {(spec.tile, spec.warps, spec.instruction_shape): spec for spec in made}
+    summing = [spec for spec in made if config.accumulator in (None, spec.running_type.name)]
+    if not summing:
+        return f"it accumulates {parts.operands.a.source} in {parts.operands.accumulator}"
+    named = {(spec.tile, spec.warps, spec.instruction_shape): spec for spec in summing}
     asked = config.tile, config.warps, config.instruction
     specs = [spec for own, spec in named.items() if all(x in (None, y) for x, y in zip(asked, own, strict=True))]
     if not specs:
