@@ -127,7 +127,7 @@ POOL = [
     Case("f64", "nt", mma((64, 64, 16), (2, 2, 1), split_k=2, combiner="cluster")),
     Case("i8", "tn", simt((16, 32, 8), (2, 2, 2)), "sm_75"),
     Case("e4m3", "tn", hopper(128, 256, 128, cluster=(2, 1))),
-    Case("f32", "tt", streaming((2, 4, 4)), "sm_70", aligned=False),
+    Case("f32", "tt", streaming((128, 4, 4)), "sm_70", aligned=False),
     Case("f16", "nt", streaming((8, 8, 8)), "sm_75"),
     Case("f64", "tn", streaming((4, 4, 512), 4, split_k=3), aligned=False),
     Case("f32", "nn", streaming((32, 4, 128), 8, split_k="stream"), aligned=False),
