@@ -15,6 +15,10 @@ constexpr int WARPGROUP = 4 * WARP;
 DEVICE int stages_for(const Steps& steps) { return Operands::BLOCK_SCALED ? steps.count : max_of(steps.count, 1); }
 
 struct Ring {
+  // Where math warps load from a stage that this block's threads write, every lane arrives at "empty". One would do, but
+  // racecheck does not follow an order from one lane to the others.
+  static constexpr bool ALL_LANES_RELEASE = Operands::SIDE_ARRAYS || (Pipeline::THREAD_LOADS && Pipeline::MATH_WARPS_LOAD);
+
   u32 stage = 0, phase = 0;
 
   static DEVICE u32 barrier(u32 index) { return ptx::shared_base() + Pipeline::BARRIERS_OFFSET + 8 * index; }
@@ -31,7 +35,7 @@ struct Ring {
     for (u32 stage = 0; stage < Pipeline::STAGES; ++stage) {
       const Ring ring = {stage, 0};
       ptx::barrier_init(ring.full(), Pipeline::LOAD_WARPS + Pipeline::COPY_WARPS * WARP);
-      ptx::barrier_init(ring.empty(), Pipeline::TILE_WARPS * (CLUSTER + Operands::SIDE_ARRAYS * (WARP - 1)));
+      ptx::barrier_init(ring.empty(), Pipeline::TILE_WARPS * (CLUSTER + ALL_LANES_RELEASE * (WARP - 1)));
     }
     for (u32 group = 0; Pipeline::PINGPONG && group < 2; ++group) ptx::barrier_init(turn(group), Pipeline::TILE_WARPS);
     ptx::publish_barriers();
@@ -58,12 +62,10 @@ struct Ring {
   }
   // An arrival does not wait for the warp's own loads from the stage, and TMA can overtake them. So unless a wgmma has
   // taken what they loaded, a proxy fence must come first.
-  //
-  // Side arrays are written by this block's threads. Every lane then arrives, which is an order that racecheck follows.
   DEVICE void release() const {
-    if constexpr (Pipeline::A_IN_REGISTERS && !(Operands::SIDE_ARRAYS && CLUSTER == 1))
+    if constexpr (Pipeline::A_IN_REGISTERS && !(ALL_LANES_RELEASE && CLUSTER == 1))
       ptx::sync_warp();  // One lane speaks for what all have read.
-    if constexpr (Operands::SIDE_ARRAYS) {
+    if constexpr (ALL_LANES_RELEASE) {
       ptx::arrive(empty());
       if (CLUSTER > 1 && lane() < CLUSTER && lane() != ptx::block() % CLUSTER) ptx::arrive_at(empty(), lane());
     } else if constexpr (CLUSTER == 1) {

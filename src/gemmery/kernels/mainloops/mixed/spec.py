@@ -238,6 +238,7 @@ class MixedSpec(KernelSpec):
             "STAGE_BYTES": self.stage_bytes,
             "BANDS": self.bands,
             "A_IN_REGISTERS": True,
+            "MATH_WARPS_LOAD": True,
             "PINGPONG": False,
             "TILE_WARPS": self.math_warps,
             "SLICES": self.warps[2],

@@ -69,6 +69,12 @@ def _accesses(kernels: Features, name: str, rows: Any, tile_rows: Any, k: Any, o
     return loads * each * (own.masked + (1 - own.masked) * filled)
 
 
+def _fetched(kernels: Features, name: str, tile_rows: Any, rows: Any) -> Any:
+    """A team's bytes for each K. Where rows are adjacent, its block takes a whole sector of them, however few it needs."""
+    k_major, size = (getattr(kernels, f"{name}_{each}") for each in ("k_major", "size"))
+    return np.maximum(tile_rows * size, np.where(k_major, 0, np.minimum(rows * size, SECTOR) / kernels.teams))
+
+
 def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> TileCost:
     """A multiprocessor's time for one tile, among those that share it."""
     own, shape, (down, across) = constants.streaming, situation.shape, situation.grid
@@ -93,8 +99,8 @@ def tile_cost(kernels: Features, situation: Situation, constants: Constants) -> 
     accesses = _accesses(kernels, "a", shape.m, kernels.m, shape.k, own)
     accesses = accesses + _accesses(kernels, "b", shape.n, kernels.n, shape.k, own)
     # Neighbours in a block share their rows of A. A small B stays in the cache for all of them.
-    of_a = rows * kernels.a_size / np.minimum(across, kernels.teams)
-    of_b = columns * kernels.b_size / np.minimum(down, np.maximum(1, kernels.teams / across))
+    of_a = _fetched(kernels, "a", rows, shape.m) / np.minimum(across, kernels.teams)
+    of_b = _fetched(kernels, "b", columns, shape.n) / np.minimum(down, np.maximum(1, kernels.teams / across))
     kept = np.minimum(1, own.cache_bytes / (shape.n * shape.k * kernels.b_size + 1)) * (
         1 - 1 / np.maximum(1, down / sms)
     )

@@ -331,6 +331,7 @@ class WgmmaSpec(KernelSpec):
             "N_BLOCKS": self.n_blocks,
             "PROMOTED_STEPS": self.operands.promoted_k // self.tile[2] if self.m_blocks * self.n_blocks == 1 else 1,
             "A_IN_REGISTERS": self.a_in_registers,
+            "MATH_WARPS_LOAD": self.a_in_registers or self.store.box_bytes > 0,
             "PINGPONG": self.pingpong,
             "TILE_WARPS": 4 * self.tile_groups,
             "TMA_LOADS": self.scheduler.has_tensor_maps,
