@@ -257,6 +257,23 @@ def test_compile_with_dynamic_shapes_and_inductor(device):
         )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="an older Inductor always calls the custom op")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_inductor_launches_without_the_dispatcher(device, dtype):
+    def chain(product, x, w):
+        return product(product(x, w.mH), w)
+
+    compiled = torch.compile(lambda x, w: chain(gm.matmul, x, w), fullgraph=True)
+    for _ in range(4):  # The later calls are replayed.
+        x, w = (torch.randint(-3, 4, (*shape, 2), device=device).float() for shape in ((5, 16), (24, 16)))
+        x, w = ((torch.view_as_complex(each) if dtype.is_complex else each[..., 0]).clone() for each in (x, w))
+        assert torch.equal(compiled(x, w), chain(torch.matmul, x, w))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        compiled(x, w)
+        torch.cos(x)
+    assert {"aten::cos", "gemmery::product"} & {event.name for event in profile.events()} == {"aten::cos"}
+
+
 def test_compile_with_out_quantize_and_a_config(device):
     config = gm.Config(split_k=1) if device == "cuda" else None
 

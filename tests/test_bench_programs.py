@@ -25,6 +25,10 @@ def test_pytorchs_interfaces(device, capsys):
     assert_all_pass([*found, *interfaces.new_shapes(device, 16, 5)], 10, capsys)
 
 
+def test_compiled_layers(device, capsys):
+    assert_all_pass(list(interfaces.compiled_layers(device, 32, [2])), 2, capsys)
+
+
 def test_symmetric_products_and_frozen_layers(device, capsys):
     found = [*interfaces.symmetric_products(device, [(40, 24)]), *interfaces.frozen_layers(device, 32, 128)]
     assert_all_pass(found, 6, capsys)

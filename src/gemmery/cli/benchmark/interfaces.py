@@ -54,6 +54,19 @@ def _step(layer: Any, x: Any) -> Callable[[], Any]:
     return lambda: torch.autograd.grad(layer(x), inputs, upstream)
 
 
+def compiled_layers(device: str, width: int = 1024, depths: Sequence[int] = (1, 8)) -> Iterator[Comparison]:
+    for depth, trains in itertools.product(depths, (False, True)):
+        stock = torch.nn.Sequential(*(torch.nn.Linear(width, width, False) for _ in range(depth)))
+        stock, x = stock.to(device, torch.bfloat16), torch.randn(16, width, device=device, dtype=torch.bfloat16)
+        torch.compiler.reset()
+        models = [torch.compile(each, fullgraph=True) for each in (convert(copy.deepcopy(stock)), stock)]
+        ours, peer = (_step(each, x.requires_grad_()) if trains else partial(each, x) for each in models)
+        with torch.set_grad_enabled(trains):
+            case = f"{depth} Linear under torch.compile, 16 tokens" + BACKWARD * trains
+            found = _pair(case, ours, "nn.Linear", peer, CALLS // depth, 0.9)
+        yield found
+
+
 def products(device: str, width: int = 1024) -> Iterator[Comparison]:
     x, w = (torch.randn(shape, device=device, dtype=torch.bfloat16) for shape in ((16, width), (width, width)))
     a, b, ends = gm.quantize(x), gm.quantize(w).mT, torch.tensor([4, 4, 12, 16], device=device, dtype=torch.int32)
@@ -153,7 +166,7 @@ def jax_programs(targets: dict[int, float]) -> Iterator[Comparison]:
 
 
 def everything() -> Iterator[Comparison]:
-    for cases in (linear_layers, products, symmetric_products, frozen_layers, new_shapes):
+    for cases in (linear_layers, compiled_layers, products, symmetric_products, frozen_layers, new_shapes):
         yield from cases("cuda")
     yield from host_arrays()
     if find_spec("jax"):

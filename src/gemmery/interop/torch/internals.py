@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial, reduce
+from importlib import import_module
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -123,6 +125,19 @@ def bare_apply(function: Any) -> Callable[..., Any]:
     """An autograd Function's `apply`, less the Python that looks for torch.func."""
     apply: Callable[..., Any] = getattr(super(torch.autograd.Function, function), "apply", function.apply)
     return apply
+
+
+def call_from_inductor(op: Any, function: Callable[..., Any]) -> None:
+    """Has the Python that Inductor writes call a function in the place of one of our custom ops."""
+    setattr(torch.ops.gemmery, function.__name__, never_compiled(function))
+
+    def write(node: Any, writeline: Any) -> None:
+        node.python_kernel_name = f"torch.ops.gemmery.{function.__name__}"
+        writeline.__self__.generate_fallback_kernel(node)
+
+    with suppress(ImportError, AttributeError):
+        writers = import_module("torch._inductor.codegen.custom_extern_kernel_codegen")
+        writers.CUSTOM_EXTERN_KERNEL_CODEGEN[f"torch.ops.{op}"] = writers.CustomCodegen(python=write)
 
 
 def tensor_guard(tensors: Sequence[Any]) -> Callable[..., bool] | None:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gemmery.errors import ConfigError, DTypeError, ShapeError
 from gemmery.interop import gradients
+from gemmery.interop.torch import internals
 from gemmery.interop.torch.autograd import must_be_differentiable
 from gemmery.interop.torch.description import decode, encode
 from gemmery.interop.torch.dispatch import run_as_typed
@@ -85,6 +86,14 @@ product = torch.library.custom_op("gemmery::product", _product, mutates_args=())
 product.register_fake(_fake_product)
 product.register_autograd(_backward, setup_context=_setup_context)
 count_flops(torch.ops.gemmery.product, _flops)
+
+
+def compiled_product(inputs: list[Tensor], numbers: list[float], description: str) -> list[Tensor]:
+    """A compiled graph has settled gradients, autocast and subclasses, so only a mode needs the slow dispatcher."""
+    return (product if internals.dispatch_modes() else _product)(inputs, numbers, description)
+
+
+internals.call_from_inductor(torch.ops.gemmery.product.default, compiled_product)
 
 
 def run(call: Call, tape: gradients.Tape | None) -> list[Any]:
