@@ -70,7 +70,7 @@ def _accesses(kernels: Features, name: str, rows: Any, tile_rows: Any, k: Any, o
 
 
 def _fetched(kernels: Features, name: str, tile_rows: Any, rows: Any) -> Any:
-    """A team's bytes for each K. Where rows are adjacent, its block takes a whole sector of them, however few it needs."""
+    """A team's bytes for each K. Where rows are adjacent, its block takes a whole sector, however few it needs."""
     k_major, size = (getattr(kernels, f"{name}_{each}") for each in ("k_major", "size"))
     return np.maximum(tile_rows * size, np.where(k_major, 0, np.minimum(rows * size, SECTOR) / kernels.teams))
 
