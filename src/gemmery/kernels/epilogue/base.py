@@ -47,6 +47,11 @@ class Sink:
     registers = 0
     """What it needs in each thread, which arguments must not take by being requested early."""
 
+    @property
+    def only_stores(self) -> bool:
+        """Whether results may come from any thread, in any order."""
+        return self.header == Sink.header
+
     def for_split_tiles(self) -> Sink:
         """The one that takes its place where a reduction kernel must offer it results too."""
         return self

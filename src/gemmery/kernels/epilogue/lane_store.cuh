@@ -6,11 +6,11 @@
 
 #include "epilogue/partials.cuh"
 
-// A lane's rth row lies `Rows::row(r)` below `top`. Lanes that do not hold a total only take part in shuffles.
-template <class Rows, class Sums>
-DEVICE void store_from_lanes(const Params& params, Work work, u32 top, bool holds_total, Sums (&sums)[Operands::BS]) {
+// A lane's rth row lies `Rows::row(r)` below `top`, and its first run at `left`. Lanes that do not hold a total only take
+// part in shuffles.
+template <class Rows, class Sums> DEVICE void store_from_lanes(const Params& params, Work work, u32 top, u32 left,
+                                                               bool holds_total, Sums (&sums)[Operands::BS]) {
   constexpr int RUN = Store::THREAD_RUN, RUNS = Sums::COLUMNS / RUN, AHEAD = Store::ROWS_AHEAD;
-  const u32 left = lane() % Store::ROW_LANES * RUN;
   Window window = Window(params, work).from(top, left);
   if (!holds_total) window.rows = 0;
   auto along = [](int run) { return run * RUN * Store::ROW_LANES; };

@@ -6,6 +6,7 @@
 #include <Sink>
 #include <Store>
 
+#include "epilogue/origin.cuh"
 #include "epilogue/partials.cuh"
 
 // The row of a thread's first access. `group_rows` tells the real map from the compacted one.
@@ -21,11 +22,6 @@ DEVICE u32 buffered(u32 slab, int product, u32 row, u32 column) {
          (((slab * Operands::BS + product) * Store::GROUPS * Store::STEP_ROWS + row) * Store::PITCH + column) *
              sizeof(Operands::Accumulator);
 }
-
-// Where a thread's accumulators lie: its warp's group of rows and slab, and its own first row and column in those.
-struct Origin {
-  u32 group, slab, row, column;
-};
 
 template <class Accumulators> DEVICE void buffer_rows(const Origin& origin, Accumulators& accumulators, int step) {
   const u32 row = origin.group * Store::STEP_ROWS + origin.row, column = origin.column;
@@ -57,8 +53,8 @@ DEVICE Window::AccumulatorRuns<Store::VECTOR> buffered_runs(u32 row, u32 column)
   return runs;
 }
 
-template <class Accumulators> DEVICE void store_by_thread_map(const Params& params, const Work& work,
-                                                              const Origin& origin, Accumulators& accumulators) {
+template <class Accumulators>
+DEVICE void store_tile(const Params& params, const Work& work, const Origin& origin, Accumulators& accumulators) {
   const u32 row = first_row(Store::STEP_ROWS * Store::STEPS);
   const u32 column = ptx::thread() / WARP % Store::WARPS_PER_GROUP * Store::WARP_COLUMNS +
                      lane() % Store::ACCESS_WIDTH * Store::VECTOR;

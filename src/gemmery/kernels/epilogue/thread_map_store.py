@@ -26,6 +26,8 @@ class ThreadMapStore(Store):
     """The warps that split K."""
     wants_columns: bool
 
+    header = "epilogue/thread_map_store.cuh"
+
     @staticmethod
     def of(
         epilogue: Epilogue, layout: Fragment, accumulator_size: int, tile: Triple, warps: Triple
@@ -89,12 +91,14 @@ class ThreadMapStore(Store):
         }
 
     def features(self) -> dict[str, float]:
-        return {"in_pieces": False, "slabs": self.slabs, "access_rows": self.accesses["ACCESS_ROWS"]}
+        return {"in_pieces": False, "access_rows": self.accesses["ACCESS_ROWS"], "slabs": self.slabs}
 
     @staticmethod
     def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:
+        """A store that has no slabs needs no barriers."""
         own = constants.thread_map_store
-        return {"store": own.tile + elements * (own.byte * kernels.out_size + own.slab * kernels.slabs)}
+        tile = np.where(kernels.slabs > 0, own.tile, own.unbuffered_tile)
+        return {"store": tile + elements * (own.byte * kernels.out_size + own.slab * kernels.slabs)}
 
     def facts(self) -> Iterator[tuple[str, str]]:
         own = self.thread_map

@@ -45,7 +45,7 @@ class Split(Scheduler):
         own, rows = constants.reduction, np.minimum(kernels.m, situation.shape.m[..., :1])
         late = kernels.crowds * (8 * situation.items > 7 * kernels.clusters)
         size = cut.slots * kernels.cluster_m * kernels.cluster_n * rows * kernels.n * kernels.accumulator_size
-        in_turn = own.partial * cut.spans / np.maximum(1, cut.tiles)
+        in_turn = own.partial * cut.spans / np.maximum(1, cut.tiles) + own.tile * cut.tiles
         return {"reduction": (cut.tiles > 0) * (own.launch + own.late * late + size / own.rate + in_turn)}
 
     def work(self, spec: KernelSpec, assignment: Assignment, launches: LaunchList) -> Work:

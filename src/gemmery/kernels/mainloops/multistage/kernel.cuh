@@ -14,6 +14,6 @@ KERNEL(Params) {
     prefetch_arguments<Block::THREADS>(params, work, ptx::thread());
     Accumulators accumulators = mainloop.sum(params, work);
     if (!combine<C::Element, WARPS, WARPS>(params, ptx::thread() / WARP, accumulators)) break;
-    store_by_thread_map(params, work, mainloop.origin(), accumulators);
+    store_tile(params, work, mainloop.origin(), accumulators);
   }
 }

@@ -21,6 +21,9 @@ from gemmery.kernels.spec import KernelSpec, Parts
 from gemmery.problem.dtypes import F32, F64, HALVES, DType
 from gemmery.problem.problem import Problem
 
+SHORT_STEP = 16
+"""With so little K of f32 in a stage, only registers limit a multiprocessor's blocks, and more measured faster."""
+
 
 class MmaSpec(MultistageSpec):
     name = "mma"
@@ -43,6 +46,23 @@ class MmaSpec(MultistageSpec):
         # A swizzle takes registers for addresses, which wide accumulators leave too few of.
         is_padded = load.element.size == 4 or (load.element.size == 8 and (not k_major or self.scheduler.cuts_k))
         return (SharedTile.padded if is_padded else SharedTile.swizzled)(load.element, k_major, *sizes, unit)
+
+    @property
+    def squeezed_registers(self) -> int:
+        """With sums in f64, one more block hides the start and the end of the others' short K."""
+        operands, epilogue = self.operands, self.epilogue
+        if self.instruction.operand is not F64 or self.scheduler.registers or not self.scheduler.knows_first_tile:
+            return 0
+        is_swizzled = not (self.shared_tile(0).padding or self.shared_tile(1).padding)
+        loads_lightly = self.copies_asynchronously and not (operands.gathered_sides or is_swizzled) and operands.bs == 1
+        stores_lightly = epilogue.sink.only_stores and len(epilogue.outs) == 1 and not epilogue.has_long_function
+        return 16 * (loads_lightly and stores_lightly and not epilogue.full_bytes)
+
+    @property
+    def useful_stages(self) -> int:
+        """Copies of single words wait in the L1 cache, which has only the room that shared memory leaves."""
+        in_words = self.operands.a.element is F32 and any(self.thread_copy(side).vector == 1 for side in (0, 1))
+        return min(super().useful_stages, 3) if in_words and self.warps[2] == 1 else super().useful_stages
 
     def math_cost(self, kernels: Features, constants: Constants) -> tuple[Any, Any]:
         own = constants.mma
@@ -76,6 +96,7 @@ class Mma(Multistage):
         ((16, 32, 256), (1, 2, 2)),
         ((16, 32, 512), (1, 2, 4)),
     )
+    f32_tiles = (((64, 64, 64), (2, 2, 1)), ((32, 64, 64), (2, 2, 1)), ((128, 32, 128), (4, 1, 1)))
 
     def rank(self, problem: Problem) -> int:
         return 1
@@ -124,6 +145,8 @@ class Mma(Multistage):
             )
             if isinstance(specs, str):
                 return specs
+            if tile[2] <= SHORT_STEP and element is not parts.operands.a.element:
+                return max(specs, key=lambda spec: spec.resident_blocks)
             return next((spec for spec in specs if spec.spare_registers >= 0 or element.size < 8), specs[0])
 
         shapes = self.shapes(parts, config)

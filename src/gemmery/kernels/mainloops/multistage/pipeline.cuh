@@ -5,8 +5,8 @@
 #include <Block>
 #include <Multiply>
 #include <Pipeline>
+#include <StoreTile>
 
-#include "epilogue/thread_map_store.cuh"
 #include "operands/promote.cuh"
 #include "operands/stage.cuh"
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from gemmery.kernels.config import Config, Triple
 from gemmery.kernels.cost import Constants, Features, Situation, TileCost, soft_max
+from gemmery.kernels.epilogue.quad_store import QuadStore
 from gemmery.kernels.epilogue.thread_map import WARP
 from gemmery.kernels.epilogue.thread_map_store import ThreadMapStore
 from gemmery.kernels.layouts import Fragment, accumulator_struct
@@ -22,7 +23,7 @@ from gemmery.kernels.source import Definitions, Provided, include, structs
 from gemmery.kernels.spec import MAX_REGISTERS, REGISTER_FILE, Exchange, KernelSpec, Parts
 from gemmery.lazy import cached_property
 from gemmery.problem.arithmetic import round_up
-from gemmery.problem.dtypes import DType
+from gemmery.problem.dtypes import F32, F64, DType
 from gemmery.problem.problem import Operand
 from gemmery.problem.view import WIDEST_ACCESS
 
@@ -41,6 +42,8 @@ WARP_GRIDS = ((2, 2), (2, 4), (4, 2), (1, 4), (4, 1), (1, 2), (2, 1), (1, 1), (4
 class Multistage(Mainloop):
     tiles: ClassVar[Sequence[tuple[Triple, Triple]]]
     """Each (M, N of all Bs together, bytes of K), with its warps along (M, N, K)."""
+    f32_tiles: ClassVar[Sequence[tuple[Triple, Triple]]] = ()
+    """Further ones, for that type alone."""
 
     def needs_packing(self, operands: Sequence[Operand], element: DType, inner: int, reuse: int) -> bool:
         transposed = element.size == 1 and operands[0].view.inner_axis != inner
@@ -51,7 +54,9 @@ class Multistage(Mainloop):
         if config.cluster not in (None, (1, 1)) or config.pingpong or config.prefetch:
             return "only the wgmma mainloop has clusters, pingpong and prefetch"
         shares = 1 << (parts.operands.bs - 1).bit_length()  # A power of two, so that a warp's tile stays whole.
-        shapes = [((m, n // shares, k // parts.operands.a.element.size), warps) for (m, n, k), warps in self.tiles]
+        element = parts.operands.a.element
+        tiles = (*self.tiles, *(self.f32_tiles if element is F32 else ()))
+        shapes = [((m, n // shares, k // element.size), warps) for (m, n, k), warps in tiles]
         if config.tile:
             shapes = [(config.tile, (*warps, 1)) for warps in WARP_GRIDS]
         return list(dict.fromkeys((tile, config.warps or warps) for tile, warps in shapes))
@@ -146,33 +151,44 @@ class MultistageSpec(KernelSpec):
         return round_up(self.accumulator_registers + fragments + WORKING_REGISTERS + self.copy_registers + scales, 8)
 
     @property
+    def squeezed_registers(self) -> int:
+        """How many fewer than the estimate will do, where that makes room for another block."""
+        return 0
+
+    @property
     def spare_registers(self) -> int:
         return self._register_limit - self.registers - self.scheduler.registers
 
     # ---- Shared memory
 
+    @property
+    def useful_stages(self) -> int:
+        """Warps split K in thin tiles, which wait for memory and so need more copies in flight."""
+        return 2 if not self.copies_asynchronously else 4 if self.warps[2] == 1 else 6
+
     @cached_property
     def stages(self) -> int:
         by_registers = max(1, REGISTER_FILE // (self.threads * self.registers))
         room = self.target.shared_bytes // min(by_registers, 2) - 1024
-        # Warps split K in thin tiles, which wait for memory and so need more copies in flight.
-        useful = 2 if not self.copies_asynchronously else 4 if self.warps[2] == 1 else 6
-        return self.wanted_stages or max(2, min(useful, room // self.stage_bytes))
+        return self.wanted_stages or max(2, min(self.useful_stages, room // self.stage_bytes))
 
     @cached_property
     def resident_blocks(self) -> int:
-        by_registers = REGISTER_FILE // (self.threads * self.registers)
+        by_registers = REGISTER_FILE // (self.threads * (self.registers - self.squeezed_registers))
         by_memory = self.target.blocks_that_fit(self.shared_bytes)
         return max(1, min(by_registers, by_memory, MAX_RESIDENT_THREADS // self.threads, 16))
 
     @cached_property
-    def _store(self) -> ThreadMapStore | str:
+    def _store(self) -> QuadStore | ThreadMapStore | str:
+        in_quads = self.instruction.operand is self.operands.accumulator is F64 and self.instruction.shape[2] > 1
+        if in_quads and (store := QuadStore.of(self.epilogue, self.warp_tile, self.warps)):
+            return store
         return ThreadMapStore.of(
             self.epilogue, self.instruction.c, self.operands.accumulator.size, self.tile, self.warps
         )
 
     @property
-    def store(self) -> ThreadMapStore:
+    def store(self) -> QuadStore | ThreadMapStore:
         assert not isinstance(self._store, str)
         return self._store
 
@@ -252,6 +268,7 @@ class MultistageSpec(KernelSpec):
         return structs(Pipeline=pipeline) | {
             "C": accumulator_struct(layout, self.instruction.accumulator),
             "Multiply": include(f"mainloops/multistage/{self.name}.cuh"),
+            "StoreTile": include(self.store.header),
         }
 
     def operand_members(self, side: int) -> tuple[Definitions, tuple[str, ...]]:

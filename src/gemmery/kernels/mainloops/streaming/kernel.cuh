@@ -85,12 +85,13 @@ DEVICE void add_across_k(Accumulators& accumulators) {
 }
 
 template <class Own> DEVICE void store(const Params& params, const Work& work, Own (&sums)[Operands::BS]) {
+  const u32 left = lane() % Store::ROW_LANES * Store::THREAD_RUN;
   if constexpr (Pipeline::DEALT_PITCH > 0) {
     Dealt dealt[Operands::BS];
     deal<Patch<A>>(dealt, first_row<A>(), sums);
-    store_from_lanes<Dealt>(params, work, Dealt::top(), true, dealt);
+    store_from_lanes<Dealt>(params, work, Dealt::top(), left, true, dealt);
   } else {
-    store_from_lanes<Patch<A>>(params, work, first_row<A>(), k_lane() % Pipeline::SUMMED_LANES == 0, sums);
+    store_from_lanes<Patch<A>>(params, work, first_row<A>(), left, k_lane() % Pipeline::SUMMED_LANES == 0, sums);
   }
 }
 
