@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gemmery.kernels.config import Triple
+from gemmery.kernels.cost import Constants, Features
 from gemmery.kernels.epilogue.base import Epilogue
 from gemmery.kernels.epilogue.lane_store import LaneStore
 from gemmery.kernels.epilogue.thread_map import WARP
@@ -39,6 +40,11 @@ class QuadStore(LaneStore):
 
     def features(self) -> dict[str, float]:
         return super().features() | {"slabs": 0}
+
+    @staticmethod
+    def unhidden(kernels: Features, elements: Any, constants: Constants) -> Any:
+        """The cycles that a tile takes beyond the terms of a thread map's store. Only those have slabs."""
+        return constants.quad_store.byte * (kernels.slabs == 0) * elements * kernels.out_size
 
     def owners(self) -> NDArray[Any]:
         warps = np.arange(self.warps[0] * self.warps[1]).reshape(self.warps[:2])

@@ -95,10 +95,8 @@ class ThreadMapStore(Store):
 
     @staticmethod
     def terms(kernels: Features, elements: Any, constants: Constants) -> Terms:
-        """A store that has no slabs needs no barriers."""
         own = constants.thread_map_store
-        tile = np.where(kernels.slabs > 0, own.tile, own.unbuffered_tile)
-        return {"store": tile + elements * (own.byte * kernels.out_size + own.slab * kernels.slabs)}
+        return {"store": own.tile + elements * (own.byte * kernels.out_size + own.slab * kernels.slabs)}
 
     def facts(self) -> Iterator[tuple[str, str]]:
         own = self.thread_map

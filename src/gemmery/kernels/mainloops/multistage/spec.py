@@ -249,7 +249,8 @@ class MultistageSpec(KernelSpec):
         )
         elements = np.minimum(kernels.m, shape.m) * kernels.n
         storing = ThreadMapStore.terms(kernels, elements, constants) | self.epilogue.terms(kernels, elements, constants)
-        stored = sum(storing.values()) / sharing
+        unhidden = own.start * kernels.warps + QuadStore.unhidden(kernels, elements, constants)
+        stored = sum(storing.values()) / sharing + unhidden
         step, stored = step * crowding, stored * crowding
         return TileCost(step, terms, stored, np.ceil(shape.k / kernels.k) * step + stored, np.zeros(1))
 

@@ -31,7 +31,7 @@ class Tile(NamedTuple):
 # Widths between the powers of two fill the last wave. Narrow tiles take longer steps, since a step has a fixed cost.
 TILES = (
     *(Tile(128, n, 2) for n in (256, 224, 208, 192, 176, 160, 144, 128, 112, 104, 96, 80, 64)),
-    *(Tile(256, n, 2) for n in (192, 160, 128, 112, 96, 80)),
+    *(Tile(256, n, 2) for n in (192, 160, 128, 112)),
     *(Tile(192, n, 3) for n in (192, 160, 144)),
     *(Tile(64, n, 1) for n in (256, 192, 160, 128, 112, 96, 80, 64, 48, 32, 16)),
     *(Tile(64, n, 1, lines=2) for n in (112, 96, 64, 48, 32, 16)),
