@@ -133,9 +133,11 @@ def blocks_of(page):
     [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks_of(page)],
     ids=lambda page: page.name,
 )
-def test_the_manuals_code(page, on_gpu):
+def test_the_manuals_code(page, on_gpu, monkeypatch, tmp_path):
     """A page's blocks run in order, as one program. Those that name "cuda" run only on a GPU."""
     program = "\n".join(block for block in blocks_of(page) if on_gpu or '"cuda"' not in block)
+    if "gm.tune(" in program:  # Its result must not join the user's own.
+        monkeypatch.setenv("GEMMERY_CACHE_DIR", str(tmp_path))
     needs = " ".join(
         module for module in ("torch", "jax", "cupy") if re.search(rf"^(import|from) {module}", program, re.MULTILINE)
     )

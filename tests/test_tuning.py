@@ -1,6 +1,7 @@
 """The tuner, and the store that keeps its results."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,9 +12,14 @@ import pytest
 from harness import Backend, assert_exact, holding, integers, job_of, wide
 
 import gemmery as gm
+from gemmery.api.products import call_of
+from gemmery.interop.numpy import ARRAYS
 from gemmery.kernels.target import Target
+from gemmery.runtime import backend
 from gemmery.runtime.cuda import tuner
-from gemmery.runtime.memo import MEMO
+from gemmery.runtime.hosts import running_on
+from gemmery.runtime.memo import MEMO, Memo
+from gemmery.runtime.pipeline import look_up
 from gemmery.selection import store
 from gemmery.selection.select import emit, select
 
@@ -41,7 +47,14 @@ def chosen(job, config=None, gpu=H100):
 def keep(job, config=UNUSUAL, asked=None):
     entry = store.Entry.of(H100.name, H100.target, job, asked or gm.Config())
     entry.write(config, 1.0, 2.0)
+    settle(entry.path.parent)
     return entry.path
+
+
+def settle(directory):
+    """As if it had last changed a minute ago."""
+    status = directory.stat()
+    os.utime(directory, (status.st_atime, status.st_mtime - 60 - len(list(directory.iterdir()))))
 
 
 def test_a_result_serves_its_own_gpu_and_problem_only():
@@ -51,6 +64,44 @@ def test_a_result_serves_its_own_gpu_and_problem_only():
     assert {chosen(other).mainloop for other in others} == {"wgmma"}
     assert chosen(job(), gpu=SimpleNamespace(name="NVIDIA H200", target=H100.target)).mainloop == "wgmma"
     assert chosen(job(), gm.Config(stages=3)).mainloop == "wgmma"
+
+
+def test_a_result_costs_other_shapes_nothing(monkeypatch):
+    class OnH100(backend.Backend):
+        target, gpu = H100.target, H100
+
+        def load(self, job, launches):
+            return launches
+
+    def launcher(*rows):
+        a = x[: np.prod(rows)].reshape(*rows, 512)
+        return look_up(ARRAYS, call_of("a test", gm.matmul, (a, w), {}), memo)[0]
+
+    x, w, memo = holding(np.ones((400, 512)), "f16"), holding(np.ones((512, 128)), "f16", "n"), Memo()
+    keep(job(300))
+    keep(job_of(gm.matmul, x.reshape(2, 200, 512), w))
+    with running_on(OnH100()):
+        assert [launcher(290).choices[0].config.mainloop, launcher(2, 190).choices[0].config.mainloop] == ["wgmma"] * 2
+        assert launcher(300).choices[0].config.tile == launcher(2, 200).choices[0].config.tile == UNUSUAL.tile
+        monkeypatch.delattr(store.Entry, "of")
+        assert launcher(310).choices == launcher(2, 180).choices == []  # They were only resized.
+        assert chosen(job_of(gm.grouped_matmul, [x, x[:8]], [w, w])).mainloop == "wgmma"
+
+
+def test_a_result_is_found_though_the_directory_kept_its_time(directory):
+    keep(job(100))
+    directory.touch()
+    before = directory.stat()
+    assert chosen(job()).mainloop == "wgmma"
+    keep(job())
+    os.utime(directory, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert chosen(job()).tile == UNUSUAL.tile
+
+
+def test_a_result_is_found_by_its_name_whatever_its_problem_says():
+    path = keep(job())
+    path.write_text(path.read_text().replace("256", "255"))
+    assert chosen(job()).tile == UNUSUAL.tile
 
 
 def test_a_file_neither_overrules_the_caller_nor_lowers_the_precision():

@@ -6,7 +6,6 @@ selection/lookup.py, and new parameters for the kernel that they name.
 
 from __future__ import annotations
 
-import os
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -33,7 +32,7 @@ class _Family(NamedTuple):
     outs: Sequence[View]
     backend: Backend
     tuning_results: str
-    """A folder. Once it is there, any M may have a result of its own."""
+    """Their directory. Any M may have one of its own."""
 
 
 class _Unvalidated(Sequence[Member]):
@@ -58,7 +57,7 @@ def prepare(request: Request, families: dict[Any, _Family], anew: Callable[[Requ
     of_a = a.dtype, len(a.shape), a.shape[-1], a.strides[-1], pitch, a.misalignment, a.device, bisect(THRESHOLDS, m)
     key = request.signature, request.config, request.library, request.host, request.layouts[1:], of_a
     family = families.get(key)
-    if family and not (family.backend.gpu and os.access(family.tuning_results, os.F_OK)):
+    if family and not (family.backend.gpu and store.may_hold(family.tuning_results, a.shape)):
         n = family.outs[0].shape[-1]
         if choice := for_rows(family.among, m, n, a.shape[-1]):
             choice.emit(launches := LaunchList())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -41,7 +40,8 @@ def select(job: Job, config: Config | None, target: Target, gpu_name: str | None
     config = config or _ANY
     if not isinstance(job.members[0].problem, Problem):
         return []
-    if gpu_name and not job.signature.batch_invariant and os.path.isdir(store.store_directory()):
+    shape = job.members[0].views[0].shape
+    if gpu_name and not job.signature.batch_invariant and store.may_hold(str(store.store_directory()), shape):
         for entry in store.Entry.of(gpu_name, target, job, config).with_fallbacks():
             try:
                 if tuned := entry.read():

@@ -9,6 +9,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
+import time
+from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +25,39 @@ from gemmery.problem.job import Job, Member
 from gemmery.problem.signature import CodedSignature
 
 VERSION = 1
+SETTLING_SECONDS = 2
+"""The coarsest step of file systems' clocks. Within it, a directory may change again and keep its time."""
+_UNREADABLE = OSError, ValueError, KeyError, TypeError, RecursionError
 
 
 def store_directory() -> Path:
     return cache_directory() / "tuning"
+
+
+def may_hold(directory: str, shape: Sequence[int]) -> bool:
+    """False only if no result is for a problem whose first array has this shape. It costs far less than an Entry."""
+    try:
+        changed = os.stat(directory).st_mtime
+    except OSError:
+        return False
+    shapes = _first_shapes(directory, changed) if time.time() - changed > SETTLING_SECONDS else None
+    return shapes is None or tuple(shape) in shapes
+
+
+@lru_cache(maxsize=4)
+def _first_shapes(directory: str, changed: float) -> set[tuple[int, ...]] | None:
+    """None if a file does not say truly what it is for. Only the call that it is named after can tell."""
+    shapes = set()
+    try:
+        for path in [each for each in Path(directory).iterdir() if each.suffix == ".json"]:
+            stored = json.loads(path.read_bytes())
+            if path.stem != _digest([stored["gpu"], stored["problem"]]):
+                return None
+            first = stored["problem"]["arrays"][0]
+            shapes.add(tuple(json.loads(first[first.index("[") : first.index("]") + 1])))
+    except _UNREADABLE:
+        return None
+    return shapes
 
 
 class Entry(NamedTuple):
@@ -56,7 +89,7 @@ class Entry(NamedTuple):
             return Config(**stored["config"] | {"accumulator": None} | self.asked.given())
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        except _UNREADABLE as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ConfigError(f"the tuning result {self.path} cannot be used ({cause}): mend or delete it") from None
 
