@@ -13,6 +13,7 @@ from gemmery.api.products import call_of
 from gemmery.interop import describe
 from gemmery.kernels.target import Target
 from gemmery.problem.dtypes import dtype_of
+from gemmery.runtime import backend
 from gemmery.runtime.cuda import compiler, driver
 from gemmery.runtime.request import validate
 from gemmery.selection.select import emit, select
@@ -46,6 +47,18 @@ def choices_of(product, *operands, arch="sm_90", **keywords):
 def launches_of(product, *operands, arch="sm_90", **keywords):
     choices = choices_of(product, *operands, arch=arch, **keywords)
     return list(emit(job_of(product, *operands, **keywords), choices))
+
+
+class Keeping(backend.Backend):
+    """Plans for Hopper, and gives the launches in place of an executable. With a `gpu`, tuning results count."""
+
+    target = Target.named("sm_90")
+
+    def __init__(self, gpu=None):
+        self.gpu = gpu
+
+    def load(self, job, launches):
+        return launches
 
 
 def wait_for_the_background():

@@ -5,17 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from harness import assert_exact, guarded, holding, integers, job_of, map_arrays, numpy_type, wide
+from harness import Keeping, assert_exact, guarded, holding, integers, job_of, map_arrays, numpy_type, wide
 from test_new_sizes import described
 
 import gemmery as gm
 from gemmery.api.products import call_of
 from gemmery.interop.numpy import ARRAYS
-from gemmery.kernels.target import Target
 from gemmery.lowbit import array_ops
 from gemmery.lowbit.packing import pack
 from gemmery.problem.dtypes import BF16
-from gemmery.runtime.backend import Backend
 from gemmery.runtime.hosts import running_on
 from gemmery.runtime.memo import Memo
 from gemmery.runtime.pipeline import look_up, prepare
@@ -170,12 +168,6 @@ def test_plans(rng):
 
 @pytest.mark.parametrize("kind", ["int4", "act-order", "nvfp4 by row", "int8 by row"])
 def test_a_new_m_skips_the_search(rng, kind):
-    class Keeping(Backend):
-        target, gpu = Target.named("sm_90"), None
-
-        def load(self, job, launches):
-            return launches
-
     weight, x, memo = weight_of(rng, kind, 256, 512)[0], guarded((16, 512), "bf16"), Memo()
     with running_on(Keeping()):
         first, second = (look_up(ARRAYS, call_of("a test", gm.matmul, (x[:m], weight.T), {}), memo)[0] for m in (5, 6))

@@ -4,14 +4,12 @@ import random
 
 import numpy as np
 import pytest
-from harness import guarded, job_of, launches_of
+from harness import Keeping, guarded, job_of, launches_of
 
 import gemmery as gm
 from gemmery.api.products import call_of
 from gemmery.interop.numpy import ARRAYS
-from gemmery.kernels.target import Target
 from gemmery.problem import group
-from gemmery.runtime.backend import Backend
 from gemmery.runtime.hosts import running_on
 from gemmery.runtime.memo import Memo
 from gemmery.runtime.pipeline import look_up, prepare
@@ -48,12 +46,6 @@ def test_a_plan_does_not_depend_on_the_sizes_before_it(seed):
 
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_a_new_m_gets_the_launches_that_a_first_call_would(dtype):
-    class Keeping(Backend):
-        target, gpu = Target.named("sm_90"), None
-
-        def load(self, job, launches):
-            return launches
-
     x, w, bias = guarded((6000, 520), dtype), guarded((520, 1032), dtype, "n"), guarded((1032,), "f32")
     inputs = [x[:m] for m in (*SIZES, *random.Random(0).sample(range(6000), 40))]
     inputs += [x[: b * s].reshape(b, s, 520) for b, s in ((2, 70), (3, 50), (150, 1), (1, 99))]

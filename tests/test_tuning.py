@@ -9,13 +9,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from harness import Backend, assert_exact, holding, integers, job_of, wide
+from harness import Backend, Keeping, assert_exact, holding, integers, job_of, wide
 
 import gemmery as gm
 from gemmery.api.products import call_of
 from gemmery.interop.numpy import ARRAYS
 from gemmery.kernels.target import Target
-from gemmery.runtime import backend
 from gemmery.runtime.cuda import tuner
 from gemmery.runtime.hosts import running_on
 from gemmery.runtime.memo import MEMO, Memo
@@ -52,7 +51,7 @@ def keep(job, config=UNUSUAL, asked=None):
 
 
 def settle(directory):
-    """As if it had last changed a minute ago."""
+    """As if it had last changed a minute ago, and at another second for each new file."""
     status = directory.stat()
     os.utime(directory, (status.st_atime, status.st_mtime - 60 - len(list(directory.iterdir()))))
 
@@ -67,12 +66,6 @@ def test_a_result_serves_its_own_gpu_and_problem_only():
 
 
 def test_a_result_costs_other_shapes_nothing(monkeypatch):
-    class OnH100(backend.Backend):
-        target, gpu = H100.target, H100
-
-        def load(self, job, launches):
-            return launches
-
     def launcher(*rows):
         a = x[: np.prod(rows)].reshape(*rows, 512)
         return look_up(ARRAYS, call_of("a test", gm.matmul, (a, w), {}), memo)[0]
@@ -80,7 +73,7 @@ def test_a_result_costs_other_shapes_nothing(monkeypatch):
     x, w, memo = holding(np.ones((400, 512)), "f16"), holding(np.ones((512, 128)), "f16", "n"), Memo()
     keep(job(300))
     keep(job_of(gm.matmul, x.reshape(2, 200, 512), w))
-    with running_on(OnH100()):
+    with running_on(Keeping(H100)):
         assert [launcher(290).choices[0].config.mainloop, launcher(2, 190).choices[0].config.mainloop] == ["wgmma"] * 2
         assert launcher(300).choices[0].config.tile == launcher(2, 200).choices[0].config.tile == UNUSUAL.tile
         monkeypatch.delattr(store.Entry, "of")
